@@ -1,0 +1,38 @@
+//! The one gate between C and the core: no panic crosses it, and every error leaves its message.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::last_error;
+use super::status::{UNHANG_OK, unhang_status};
+use crate::{Error, Result, Status};
+
+/// Runs the body of a C function that returns a status.
+#[inline(always)]
+pub(super) fn call(body: impl FnOnce() -> Result<()>) -> unhang_status {
+    call_for_status(|| body().map(|()| UNHANG_OK))
+}
+
+/// As [`call`], for a body with more than one good outcome.
+#[inline(always)]
+pub(super) fn call_for_status(body: impl FnOnce() -> Result<unhang_status>) -> unhang_status {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(status)) => status,
+        Ok(Err(error)) => report(error),
+        Err(panic) => report(Error::from_panic(Status::Internal, &*panic)),
+    }
+}
+
+/// Runs the body of a C function that has no status, and gives `fallback` if it fails.
+#[inline(always)]
+pub(super) fn call_or<T>(fallback: T, body: impl FnOnce() -> Result<T>) -> T {
+    let mut value = fallback;
+    call(|| body().map(|made| value = made));
+    value
+}
+
+#[inline(never)]
+fn report(error: Error) -> unhang_status {
+    let status = error.status();
+    last_error::set(error);
+    status as unhang_status
+}

@@ -1,0 +1,155 @@
+//! Each thread's last error: how messages leave the library, and how a callback's failure enters it.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, c_char, c_void};
+
+use super::boundary::{call, call_or};
+use super::context::{Context, unhang_context_fn};
+use super::pointers;
+use super::status::{UNHANG_OK, unhang_status, unhang_status_name};
+use crate::{Error, Result, Status};
+
+/// cbindgen:ignore
+#[derive(Default)]
+struct Slot {
+    error: Option<Error>,
+    /// Counts errors, to tell one that a callback set from an older one.
+    serial: u64,
+    /// Made on demand, so that a timeout costs no allocation.
+    c_message: Vec<u8>,
+}
+
+/// cbindgen:ignore
+struct Detail {
+    kind: String,
+    object: Context,
+}
+
+thread_local!(static LAST: RefCell<Slot> = RefCell::default());
+
+/// The slot is gone once a thread's destructors have run, as in an exit handler.
+fn with_slot<T>(body: impl FnOnce(&mut Slot) -> T) -> Option<T> {
+    LAST.try_with(|slot| body(&mut slot.borrow_mut())).ok()
+}
+
+pub(super) fn set(error: Error) {
+    // The old detail's release may call the library, so it goes first and outside the borrow.
+    drop(take());
+    drop(with_slot(|slot| {
+        slot.serial += 1;
+        slot.error.replace(error)
+    }));
+}
+
+pub(super) fn take() -> Option<Error> {
+    with_slot(|slot| {
+        slot.c_message.clear();
+        slot.error.take()
+    })
+    .flatten()
+}
+
+/// Runs a callback. Any status but OK is a failure, with the error that the callback left.
+#[inline]
+pub(super) fn from_callback(name: &str, callback: impl FnOnce() -> unhang_status) -> Result<()> {
+    let before = with_slot(|slot| slot.serial);
+    match callback() {
+        UNHANG_OK => Ok(()),
+        status => Err(callback_failure(name, status, before)),
+    }
+}
+
+#[cold]
+fn callback_failure(name: &str, status: unhang_status, serial_before: Option<u64>) -> Error {
+    let is_new = with_slot(|slot| slot.serial) != serial_before;
+    match take().filter(|_| is_new) {
+        Some(error) if error.status() == Status::Failed => error,
+        Some(error) => Error::failed(format!("{name}: {error}")),
+        None => {
+            // SAFETY: the name is a static C string.
+            let status = unsafe { CStr::from_ptr(unhang_status_name(status)) }.to_string_lossy();
+            Error::failed(format!(
+                "{name} returned {status} with no message; give one with unhang_set_error"
+            ))
+        }
+    }
+}
+
+/// The message of this thread's last call that did not return `UNHANG_OK`, as UTF-8, or "".
+///
+/// The library owns the string. It lasts until this thread's next call into the library.
+#[unsafe(no_mangle)]
+pub extern "C" fn unhang_last_error() -> *const c_char {
+    let message = with_slot(|slot| {
+        if slot.c_message.is_empty() {
+            let message = slot.error.as_ref().map_or("", Error::message);
+            slot.c_message.try_reserve(message.len() + 1).ok()?;
+            slot.c_message.extend(
+                message
+                    .bytes()
+                    .map(|byte| if byte == 0 { b' ' } else { byte }),
+            );
+            slot.c_message.push(0);
+        }
+        Some(slot.c_message.as_ptr().cast())
+    });
+    message
+        .flatten()
+        .unwrap_or(c"(the message could not be kept)".as_ptr())
+}
+
+/// Sets this thread's last error, and returns `UNHANG_FAILED` for a callback to pass on.
+///
+/// The message is copied. One that is not UTF-8 is mended, and one over 64 KiB is cut and marked.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unhang_set_error(message: *const c_char) -> unhang_status {
+    // SAFETY: a C string or NULL.
+    call(|| Err(Error::failed(unsafe { pointers::message(message) })))
+}
+
+/// As `unhang_set_error`, with an object, such as an exception, that travels with the failure.
+///
+/// `kind` names the object's language, such as "c++" or "python". The library always takes
+/// `detail`, and calls `release` on it, from any thread, when the failure's last holder lets go.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unhang_set_error_detail(
+    message: *const c_char,
+    kind: *const c_char,
+    detail: *mut c_void,
+    release: unhang_context_fn,
+) -> unhang_status {
+    call(|| {
+        // SAFETY: each is a C string or NULL.
+        let (message, kind) = unsafe { (pointers::message(message), pointers::text(kind)) };
+        let object = Context::taken(detail, release);
+        Err(Error::failed_with(
+            message,
+            Detail {
+                kind: kind.unwrap_or_default(),
+                object,
+            },
+        ))
+    })
+}
+
+/// The object that came with this thread's last error, or NULL if there is none of this `kind`.
+///
+/// It is borrowed until this thread's next error or `unhang_clear_error`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unhang_last_error_detail(kind: *const c_char) -> *mut c_void {
+    call_or(std::ptr::null_mut(), || {
+        // SAFETY: a C string or NULL.
+        let kind = unsafe { pointers::text(kind) }.unwrap_or_default();
+        let object = with_slot(|slot| {
+            let detail = slot.error.as_ref()?.detail::<Detail>()?;
+            (detail.kind == kind).then(|| detail.object.pointer())
+        });
+        Ok(object.flatten().unwrap_or(std::ptr::null_mut()))
+    })
+}
+
+/// Forgets this thread's last error, and lets go of its object.
+#[unsafe(no_mangle)]
+pub extern "C" fn unhang_clear_error() {
+    drop(take());
+}

@@ -1,0 +1,35 @@
+//! The C ABI: one file for each C object. These files convert types and errors, and hold no logic.
+//!
+//! Doc comments here are the C manual, as cbindgen copies them into `unhang.h`. Every function
+//! trusts its caller to pass pointers that are NULL or valid for what that comment describes.
+
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+mod status;
+
+mod boundary;
+mod context;
+mod last_error;
+mod pointers;
+
+mod queue;
+
+mod source;
+
+mod prefetch;
+
+mod pool;
+
+mod map;
+
+mod census;
+
+mod rank;
+
+mod once;
+
+mod progress;
+
+mod guard;
+
+mod feed;

@@ -1,0 +1,35 @@
+//! Makes a training job stop properly: nothing hangs, nothing leaks, and the first error is never
+//! lost.
+//!
+//! This crate is the core of the shared library `libunhang`, and works as a plain Rust dependency
+//! too. A process must hold one copy, so use either the crate or the shared library, not both.
+
+#![deny(unsafe_code)]
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("unhang supports Linux only");
+
+#[allow(unsafe_code)]
+mod capi;
+#[allow(unsafe_code)]
+pub mod cuda;
+mod env;
+mod error;
+pub mod guard;
+#[doc(hidden)]
+pub mod lifeline;
+pub mod once;
+#[allow(unsafe_code)]
+mod os;
+pub mod pool;
+pub mod prefetch;
+pub mod progress;
+pub mod queue;
+pub mod rank;
+pub mod registry;
+mod sync;
+mod text;
+mod timeout;
+
+pub use error::{Error, Result, Status};
+pub use timeout::Deadline;
