@@ -1,0 +1,4 @@
+// unhang for C++17.
+#pragma once
+
+#include <unhang.h>
