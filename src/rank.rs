@@ -117,6 +117,7 @@ const FAMILIES: [Family; 11] = [
     family("JSM_NAMESPACE_RANK", Some("JSM_NAMESPACE_SIZE"), &["JSM_NAMESPACE_LOCAL_RANK"]),
     // An sbatch shell has SLURM_PROCID and SLURM_NTASKS too, but it is no rank.
     family("SLURM_PROCID", Some("SLURM_STEP_NUM_TASKS"), &["SLURM_LOCALID"]),
+    // PALS sets no world size itself; only some job scripts add one.
     family("PALS_RANKID", None, &["PALS_LOCAL_RANKID"]),
     family("PMIX_RANK", None, &[]),
     family("RANK", None, &["LOCAL_RANK"]),
