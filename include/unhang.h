@@ -47,6 +47,36 @@ typedef int32_t unhang_status;
 typedef void (*unhang_context_fn)(void *context);
 
 /**
+ * A process's place in its job. `unhang_rank_detect` fills one, and options take one.
+ */
+typedef struct unhang_rank_info {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * The index among all the job's processes.
+   */
+  int32_t rank;
+  /**
+   * How many processes the job has, or `UNHANG_UNKNOWN`. In options, 0 is unknown too.
+   */
+  int32_t world_size;
+  /**
+   * The index among the job's processes on this host, or `UNHANG_UNKNOWN`.
+   */
+  int32_t local_rank;
+  /**
+   * Zero.
+   */
+  int32_t reserved;
+  /**
+   * The variables that were used, such as "RANK, WORLD_SIZE", or "". Options ignore it.
+   */
+  char source[96];
+} unhang_rank_info;
+
+/**
  * Success.
  */
 #define UNHANG_OK 0
@@ -156,6 +186,14 @@ void *unhang_last_error_detail(const char *kind);
  * Forgets this thread's last error, and lets go of its object.
  */
 void unhang_clear_error(void);
+
+/**
+ * Finds this process's rank in its launcher's variables. With none it is rank 0 of 1.
+ *
+ * Set `out->size` first. The variables are read at each call, so no thread may be changing them.
+ * Returns `UNHANG_OK`, or `UNHANG_INVALID` with a message that names the variable that is wrong.
+ */
+unhang_status unhang_rank_detect(struct unhang_rank_info *out);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -4,6 +4,14 @@
 #define UNHANG_UNKNOWN -1
 typedef int32_t unhang_status;
 typedef void (*unhang_context_fn)(void *context);
+typedef struct unhang_rank_info {
+  size_t size;
+  int32_t rank;
+  int32_t world_size;
+  int32_t local_rank;
+  int32_t reserved;
+  char source[96];
+} unhang_rank_info;
 #define UNHANG_OK 0
 #define UNHANG_CLOSED 1
 #define UNHANG_CANCELLED 2
@@ -26,3 +34,4 @@ unhang_status unhang_set_error_detail(const char *message,
                                       unhang_context_fn release);
 void *unhang_last_error_detail(const char *kind);
 void unhang_clear_error(void);
+unhang_status unhang_rank_detect(struct unhang_rank_info *out);
