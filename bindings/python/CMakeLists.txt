@@ -1,0 +1,13 @@
+# The extension unhang._native: one abi3 module that links the wheel's one libunhang.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+
+file(GLOB sources CONFIGURE_DEPENDS ext/*.c)
+python_add_library(_native MODULE USE_SABI 3.10 WITH_SOABI ${sources})
+target_link_libraries(_native PRIVATE unhang::unhang ${CMAKE_DL_LIBS} -pthread)
+target_compile_options(_native PRIVATE -Wall -Wextra -Wno-unused-parameter -fno-plt)
+set_target_properties(_native PROPERTIES
+  C_STANDARD 11
+  C_VISIBILITY_PRESET hidden
+  INSTALL_RPATH "$ORIGIN/lib")
+
+install(TARGETS _native LIBRARY DESTINATION .)

@@ -1,0 +1,88 @@
+// Lets the library's threads into Python while that is safe, and never lets one abort the process
+// at exit.
+
+#include "native.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+static atomic_bool closed;
+// Threads between their look at `closed` and having the GIL. All orderings are sequentially
+// consistent, so either a thread sees the gate closed or the closer sees the thread.
+static atomic_long entering;
+
+static _Thread_local struct {
+  long depth;
+  void* parking;
+} this_thread;
+
+// Before 3.13.8, CPython ends a thread that wants the GIL at shutdown with pthread_exit. Unwinding
+// that through Rust, or through a C++ extension's destructors, aborts the process. The C library
+// runs a clean-up record that lies off the stack before it unwinds any frame, so park from there.
+struct _pthread_cleanup_buffer;
+void _pthread_cleanup_push(struct _pthread_cleanup_buffer*, void (*)(void*), void*);
+void _pthread_cleanup_pop(struct _pthread_cleanup_buffer*, int);
+enum { CLEANUP_RECORD_SIZE = 8 * sizeof(void*) };
+
+static void park(void* unused) {
+  for (;;) pause();
+}
+
+static void arm_parking(void) {
+  this_thread.parking = malloc(CLEANUP_RECORD_SIZE);
+  if (this_thread.parking) _pthread_cleanup_push(this_thread.parking, park, NULL);
+}
+
+static void disarm_parking(void) {
+  if (this_thread.parking) _pthread_cleanup_pop(this_thread.parking, 0);
+  free(this_thread.parking);
+  this_thread.parking = NULL;
+}
+
+bool unhang_py_enter(unhang_py_visit* visit) {
+  atomic_fetch_add(&entering, 1);
+  bool admitted = !atomic_load(&closed) || PyGILState_GetThisThreadState();
+  if (admitted) {
+    if (this_thread.depth++ == 0) arm_parking();
+    visit->state = PyGILState_Ensure();
+  }
+  atomic_fetch_sub(&entering, 1);
+  return admitted;
+}
+
+void unhang_py_leave(unhang_py_visit* visit) {
+  PyGILState_Release(visit->state);
+  if (--this_thread.depth == 0) disarm_parking();
+}
+
+unhang_status unhang_py_too_late(void) { return unhang_set_error("Python is shutting down"); }
+
+bool unhang_py_gate_is_closed(void) { return atomic_load(&closed); }
+
+void unhang_py_release(void* object) {
+  unhang_py_visit visit;
+  if (!object || !unhang_py_enter(&visit)) return;
+  Py_DECREF((PyObject*)object);
+  unhang_py_leave(&visit);
+}
+
+static PyObject* close_gate(PyObject* module, PyObject* unused) {
+  atomic_store(&closed, true);
+  PyThreadState* state = PyEval_SaveThread();
+  for (int tries = 0; atomic_load(&entering) > 0 && tries < 10000; tries++) usleep(100);
+  PyEval_RestoreThread(state);
+  Py_RETURN_NONE;
+}
+
+static void forget_other_threads(void) { atomic_store(&entering, 0); }
+
+static PyMethodDef functions[] = {{"close_gate", close_gate, METH_NOARGS, NULL}, {0}};
+
+int unhang_py_add_gate(PyObject* module) {
+  if (pthread_atfork(NULL, NULL, forget_other_threads) != 0) {
+    PyErr_NoMemory();
+    return -1;
+  }
+  return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,44 @@
+// Waits in the library without the GIL, in slices, so that Ctrl-C is never held back for long.
+
+#include "native.h"
+
+#include <time.h>
+
+enum { SLICE_MS = 50, NS_PER_MS = 1000000 };
+
+int64_t unhang_py_now_ns(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+unhang_status unhang_py_wait(unhang_py_attempt attempt, void* argument, int64_t timeout_ms) {
+  const int64_t start = unhang_py_now_ns();
+  for (int64_t left = timeout_ms;;) {
+    PyThreadState* state = PyEval_SaveThread();
+    unhang_status status = attempt(argument, left < SLICE_MS ? left : SLICE_MS);
+    PyEval_RestoreThread(state);
+    if (status != UNHANG_TIMEOUT) return status;
+    left = timeout_ms - (unhang_py_now_ns() - start) / NS_PER_MS;
+    if (left <= 0) return status;
+    if (PyErr_CheckSignals() < 0) return UNHANG_PY_RAISED;
+  }
+}
+
+int unhang_py_timeout(PyObject* seconds, void* milliseconds) {
+  double value = seconds == Py_None ? INFINITY : PyFloat_AsDouble(seconds) * 1000;
+  if (PyErr_Occurred()) {
+    if (PyErr_ExceptionMatches(PyExc_TypeError)) {
+      PyErr_Clear();
+      PyErr_Format(PyExc_TypeError, "a timeout is a number of seconds or None, not %R", seconds);
+    }
+    return 0;
+  }
+  if (!(value >= 0)) {
+    PyErr_Format(PyExc_ValueError, "a timeout must be 0 or more seconds, or None, not %R", seconds);
+    return 0;
+  }
+  int64_t whole = value < 1e18 ? (int64_t)value : UNHANG_FOREVER;
+  *(int64_t*)milliseconds = whole + (value < 1e18 && (double)whole < value);
+  return 1;
+}

@@ -1,0 +1,44 @@
+"""The `unhang` command. Each subcommand parses its own arguments."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+import unhang
+
+USAGE = """\
+usage: unhang run SCRIPT [ARGS...]   run a training script under the guard
+       unhang doctor                 show what unhang finds on this machine
+       unhang --cmake-dir | --include-dir | --library | --version
+
+`unhang COMMAND --help` says more."""
+
+_COMMANDS = {"run": "unhang._run", "doctor": "unhang._doctor"}
+_ANSWERS = {
+    "--cmake-dir": unhang.get_cmake_dir,
+    "--include-dir": unhang.get_include,
+    "--library": unhang.get_library,
+    "--version": lambda: f"unhang {unhang.__version__}",
+    "--help": lambda: USAGE,
+    "-h": lambda: USAGE,
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Runs the command line, and returns the exit status."""
+    command, *rest = (sys.argv[1:] if argv is None else argv) or [""]
+    if command in _COMMANDS:
+        status: int | None = importlib.import_module(_COMMANDS[command]).main(rest)
+        return status or 0
+    if command in _ANSWERS and not rest:
+        print(_ANSWERS[command]())
+        return 0
+    unknown = rest[0] if command in _ANSWERS else command
+    problem = f"unknown argument {unknown!r}" if unknown else "a command is missing"
+    print(f"unhang: {problem}\n{USAGE}", file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Builds the Python package into build/python, for any Python from 3.10 on:
+#
+#   scripts/develop.sh && PYTHONPATH=build/python python ...
+#
+# Python files are linked, so run it again only after adding one, or after changing Rust or C.
+# RELEASE=1 builds with optimisation, into build/python-release.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+if [[ ${RELEASE:-0} == 1 ]]; then
+  profile=release out=build/python-release optimise=-O2
+  cargo build --quiet --lib --release
+else
+  profile=debug out=build/python optimise=-O0
+  cargo build --quiet --lib
+fi
+package=$out/unhang
+mkdir -p "$package/lib" "$package/include" "$out/objects"
+
+find "$package" -xtype l -delete
+cp -rsf "$PWD/bindings/python/unhang/." "$package"
+cp -rsf "$PWD/include/." "$package/include"
+[[ ! -d bindings/cpp ]] || cp -rsf "$PWD/bindings/cpp/." "$package/include"
+# A new file and not an overwritten one, so that processes which have it loaded go on.
+cp -u --remove-destination "${CARGO_TARGET_DIR:-target}/$profile/libunhang.so" "$package/lib/libunhang.so.0"
+
+python_headers=$("${PYTHON:-python3}" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+objects=()
+for source in bindings/python/ext/*.c; do
+  object=$out/objects/$(basename "$source" .c).o
+  objects+=("$object")
+  if [[ ! -e $object || -n $(find "$source" bindings/python/ext/*.h include -newer "$object") ]]; then
+    "${CC:-cc}" -std=gnu11 -g "$optimise" -fPIC -fno-plt -fvisibility=hidden \
+      -Wall -Wextra -Wno-unused-parameter -Werror -Iinclude -isystem "$python_headers" \
+      -c "$source" -o "$object"
+  fi
+done
+"${CC:-cc}" -shared -pthread "${objects[@]}" "$package/lib/libunhang.so.0" -ldl \
+  -Wl,-rpath,'$ORIGIN/lib' -o "$package/_native.abi3.so"
+echo "export PYTHONPATH=$PWD/$out"
