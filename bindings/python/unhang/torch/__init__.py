@@ -1,0 +1,53 @@
+"""unhang for PyTorch: the guard, a data loader on threads, and the C++ operators."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from typing import TYPE_CHECKING, Any
+
+try:
+    import torch as _torch
+except ModuleNotFoundError as _error:
+    if _error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "unhang.torch needs PyTorch 2.6 or later, which this Python does not have: "
+        "run `pip install torch`. The rest of unhang works without it.",
+        name="torch",
+    ) from None
+
+if [int(part) for part in re.findall(r"\d+", _torch.__version__)[:2]] < [2, 6]:
+    raise ImportError(
+        f"unhang.torch needs PyTorch 2.6 or later, but {_torch.__version__} is installed: "
+        "run `pip install --upgrade torch`. The rest of unhang works without it."
+    )
+
+if TYPE_CHECKING:
+    from ._guard import guard
+    from ._loader.iterator import LoaderStats
+    from ._loader.loader import DataLoader
+    from ._loader.worker import sample_generator, sample_seed
+    from ._ops import load_ops
+
+__all__ = ["DataLoader", "LoaderStats", "guard", "load_ops", "sample_generator", "sample_seed"]
+
+_HOMES = {
+    "DataLoader": "._loader.loader",
+    "LoaderStats": "._loader.iterator",
+    "guard": "._guard",
+    "load_ops": "._ops",
+    "sample_generator": "._loader.worker",
+    "sample_seed": "._loader.worker",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
