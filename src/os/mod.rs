@@ -1,5 +1,7 @@
 //! Every call into libc, behind safe functions. What is specific to Linux stays here.
 
+pub mod at_exit;
 pub mod fork;
+pub mod join;
 pub mod output;
 pub mod thread;

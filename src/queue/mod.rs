@@ -1,1 +1,342 @@
-//! The queue module.
+//! A queue with two ends, so that an abandoned consumer cannot strand a producer.
+//!
+//! When the last [`Producer`] is dropped, consumers get what is queued and then the end. When the
+//! last [`Consumer`] is dropped, producers are cancelled and what is queued is dropped. The end and
+//! a failure travel beside the items, so they never wait for room.
+//!
+//! ```
+//! let (producer, consumer) = unhang::queue::bounded(2)?;
+//! let reader = std::thread::spawn(move || (0..).try_for_each(|batch| producer.put(batch)));
+//!
+//! let first: Vec<u32> = consumer.take(3).collect::<Result<_, _>>()?;
+//! assert_eq!(first, [0, 1, 2]);
+//! assert!(reader.join().unwrap().is_err()); // The endless reader was cancelled.
+//! # Ok::<(), unhang::Error>(())
+//! ```
+
+mod channel;
+mod gate;
+#[cfg(all(test, loom))]
+mod models;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::time::Duration;
+
+pub(crate) use channel::{Channel, EMPTY, Release};
+pub(crate) use gate::{Gate, Lane};
+
+use crate::os::fork::Origin;
+use crate::registry::{Kind, Listed, Listing, Stats};
+use crate::sync::AtomicUsize;
+use crate::{Error, Result, Status};
+
+/// A capacity or a depth without a bound.
+pub const UNBOUNDED: usize = usize::MAX;
+
+pub(crate) const DEFAULT_CAPACITY: usize = 16;
+pub(crate) const CLOSED: Error = Error::fixed(Status::Closed, "the stream has ended");
+const CANCELLED: Error = Error::fixed(Status::Cancelled, "the queue was cancelled");
+const NO_CONSUMER: Error = Error::fixed(Status::Cancelled, "the queue has no consumer left");
+
+/// A queue of at most `capacity` items. A huge capacity costs no memory up front.
+pub fn bounded<T>(capacity: usize) -> Result<(Producer<T>, Consumer<T>)> {
+    Options::new().capacity(capacity).open()
+}
+
+pub(crate) fn at_least_one(count: usize, name: &str) -> Result<usize> {
+    match count {
+        0 => Err(Error::invalid(format!("{name} is 0; pass 1 or more"))),
+        _ => Ok(count),
+    }
+}
+
+/// How to make a queue.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    capacity: Option<usize>,
+    name: String,
+    cancel_on_failure: bool,
+    shares_a_lock: bool,
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most items that it holds: 16 by default, or [`UNBOUNDED`].
+    pub fn capacity(mut self, capacity: usize) -> Self {
+        self.capacity = Some(capacity);
+        self
+    }
+
+    /// Its name in the census.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// Whether the job's failure cancels it. By default it does not, as it may carry a checkpoint.
+    pub fn cancel_on_failure(mut self, cancel: bool) -> Self {
+        self.cancel_on_failure = cancel;
+        self
+    }
+
+    /// Whether its users let go of one lock, such as Python's GIL, only to wait here. They then take
+    /// turns in runs of items, so that the lock seldom changes hands.
+    pub fn shares_a_lock(mut self, shares: bool) -> Self {
+        self.shares_a_lock = shares;
+        self
+    }
+
+    /// Makes the queue.
+    pub fn open<T>(self) -> Result<(Producer<T>, Consumer<T>)> {
+        self.open_with(Release::DROP)
+    }
+
+    pub(crate) fn open_with<T>(self, release: Release<T>) -> Result<(Producer<T>, Consumer<T>)> {
+        let capacity = at_least_one(self.capacity.unwrap_or(DEFAULT_CAPACITY), "capacity")?;
+        let gate = Arc::new(Gate::new(capacity, self.cancel_on_failure));
+        let shared = Arc::new(Shared {
+            listing: Listing::new(Kind::Queue, &self.name, gate.clone()),
+            channel: Channel::new(gate, release, self.shares_a_lock),
+            producers: Side::default(),
+            consumers: Side::default(),
+        });
+        let origin = Origin::current();
+        Ok((
+            Producer(End::join(&shared, &shared.producers, origin)),
+            Consumer(End::join(&shared, &shared.consumers, origin)),
+        ))
+    }
+}
+
+struct Shared<T> {
+    channel: Channel<T>,
+    producers: Side,
+    consumers: Side,
+    listing: Listing,
+}
+
+#[derive(Default)]
+struct Side {
+    handles: AtomicUsize,
+    ever: AtomicUsize,
+}
+
+struct End<T> {
+    shared: Arc<Shared<T>>,
+    lane: Lane,
+    origin: Origin,
+}
+
+impl<T> End<T> {
+    fn join(shared: &Arc<Shared<T>>, side: &Side, origin: Origin) -> Self {
+        // Relaxed: the handle that is being cloned keeps the count above zero.
+        side.handles.fetch_add(1, Relaxed);
+        Self {
+            shared: shared.clone(),
+            lane: Lane(side.ever.fetch_add(1, Relaxed)),
+            origin,
+        }
+    }
+
+    /// Returns whether this was the side's last handle. A forked child leaves everything alone.
+    fn leave(&self, side: &Side) -> bool {
+        if self.origin.is_inherited() {
+            std::mem::forget(self.shared.clone());
+            return false;
+        }
+        // AcqRel: the last handle must see what the others did.
+        side.handles.fetch_sub(1, AcqRel) == 1
+    }
+
+    #[inline]
+    fn channel(&self) -> Result<&Channel<T>> {
+        self.origin.check().map(|()| &self.shared.channel)
+    }
+
+    fn cancel(&self) -> Result<()> {
+        self.channel()
+            .map(|channel| channel.gate.cancel(&CANCELLED))
+    }
+}
+
+/// The end that items go into. One that is dropped by a panic fails the queue, so that a cut-off
+/// stream never looks like a whole one.
+pub struct Producer<T>(End<T>);
+
+impl<T> Producer<T> {
+    /// Waits for room, and adds `item`. It comes back if the queue is closed, failed or cancelled.
+    #[inline]
+    pub fn put(&self, item: T) -> Result<(), PutError<T>> {
+        self.put_timeout(item, Duration::MAX)
+    }
+
+    /// As [`Producer::put`], but gives up with [`Status::Timeout`]. Zero tries once.
+    #[inline]
+    pub fn put_timeout(&self, item: T, timeout: Duration) -> Result<(), PutError<T>> {
+        match self.0.channel() {
+            Ok(channel) => channel.put(self.0.lane, item, timeout),
+            Err(error) => Err(PutError { item, error }),
+        }
+    }
+
+    /// Ends the stream for all producers, and wakes those that wait. Consumers get what is queued.
+    pub fn close(&self) -> Result<()> {
+        self.0
+            .channel()
+            .map(|channel| _ = channel.gate.end(&CLOSED))
+    }
+
+    /// Ends the stream with a failure, which consumers get after what is queued, and from then on.
+    ///
+    /// The first failure is kept. If the queue was closed or cancelled before, no consumer will see
+    /// this one, and the call says so.
+    pub fn fail(&self, failure: Error) -> Result<()> {
+        let failure = match failure.status() {
+            Status::Failed => failure,
+            _ => Error::failed(failure.message()),
+        };
+        match self.0.channel()?.gate.end(&failure) {
+            Err(earlier) if earlier.status() == Status::Failed => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Wakes every waiter on both ends with [`Status::Cancelled`]. It only signals.
+    pub fn cancel(&self) -> Result<()> {
+        self.0.cancel()
+    }
+
+    /// The queue's line of the census.
+    pub fn stats(&self) -> Result<Stats> {
+        self.0.shared.listing.stats()
+    }
+
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        self.0.channel().map(|_| self.clone())
+    }
+}
+
+impl<T> Clone for Producer<T> {
+    fn clone(&self) -> Self {
+        let End { shared, origin, .. } = &self.0;
+        Self(End::join(shared, &shared.producers, *origin))
+    }
+}
+
+impl<T> Drop for Producer<T> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let _ = self.fail(Error::fixed(Status::Failed, "a producer panicked"));
+        }
+        if self.0.leave(&self.0.shared.producers) {
+            let _ = self.close();
+        }
+    }
+}
+
+/// The end that items come out of. As an iterator it gives each item, or an error in its place,
+/// and stops at the clean end.
+pub struct Consumer<T>(End<T>);
+
+impl<T> Consumer<T> {
+    /// Waits for an item. After the last one it gives [`Status::Closed`], or the failure.
+    #[inline]
+    pub fn get(&self) -> Result<T> {
+        self.get_timeout(Duration::MAX)
+    }
+
+    /// As [`Consumer::get`], but gives up with [`Status::Timeout`]. Zero tries once.
+    #[inline]
+    pub fn get_timeout(&self, timeout: Duration) -> Result<T> {
+        self.0.channel()?.get(self.0.lane, timeout)
+    }
+
+    /// Wakes every waiter on both ends with [`Status::Cancelled`]. It only signals: what is queued
+    /// is dropped with the last consumer.
+    pub fn cancel(&self) -> Result<()> {
+        self.0.cancel()
+    }
+
+    /// How many items are queued.
+    pub fn len(&self) -> usize {
+        self.0.channel().map_or(0, Channel::len)
+    }
+
+    /// Whether no item is queued.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The queue's line of the census.
+    pub fn stats(&self) -> Result<Stats> {
+        self.0.shared.listing.stats()
+    }
+
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        self.0.channel().map(|_| self.clone())
+    }
+}
+
+impl<T> Clone for Consumer<T> {
+    fn clone(&self) -> Self {
+        let End { shared, origin, .. } = &self.0;
+        Self(End::join(shared, &shared.consumers, *origin))
+    }
+}
+
+impl<T> Drop for Consumer<T> {
+    fn drop(&mut self) {
+        if self.0.leave(&self.0.shared.consumers) {
+            self.0.shared.channel.abandon(&NO_CONSUMER);
+        }
+    }
+}
+
+impl<T> Iterator for Consumer<T> {
+    type Item = Result<T>;
+
+    fn next(&mut self) -> Option<Result<T>> {
+        until_closed(self.get())
+    }
+}
+
+pub(crate) fn until_closed<T>(result: Result<T>) -> Option<Result<T>> {
+    match result {
+        Err(end) if end.status() == Status::Closed => None,
+        other => Some(other),
+    }
+}
+
+/// An item that a queue did not take, and why.
+pub struct PutError<T> {
+    /// The item, which is the caller's again.
+    pub item: T,
+    /// Why it was refused.
+    pub error: Error,
+}
+
+impl<T> From<PutError<T>> for Error {
+    fn from(refused: PutError<T>) -> Self {
+        refused.error
+    }
+}
+
+impl<T> fmt::Debug for PutError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<T> fmt::Display for PutError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<T> std::error::Error for PutError<T> {}

@@ -1,0 +1,152 @@
+//! The part of a queue that holds no items: whether it is open, who waits, and the counts.
+//!
+//! The first of close and failure decides how the stream ends. A cancellation overrides a close,
+//! and never hides an earlier failure.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use crossbeam_utils::CachePadded;
+
+use crate::registry::{Listed, State, Stats, exit};
+use crate::sync::{AtomicU64, AtomicUsize, Event, Mutex, lock};
+use crate::{Error, Result, Status};
+
+/// Closed or failed: nothing more goes in.
+pub(super) const ENDED: usize = 1;
+/// Nothing more comes out either.
+pub(super) const CANCELLED: usize = 2;
+/// No consumer is left, so whoever finds an item releases it.
+pub(super) const ABANDONED: usize = 4;
+
+const LANES: usize = if cfg!(loom) { 1 } else { 8 };
+
+/// Which cache line a handle counts on, so that handles do not contend.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Lane(pub(super) usize);
+
+#[derive(Default)]
+pub(super) struct Counter([CachePadded<AtomicU64>; LANES]);
+
+impl Counter {
+    #[inline]
+    pub(super) fn lane(&self, lane: Lane) -> &AtomicU64 {
+        &self.0[lane.0 % LANES]
+    }
+
+    pub(super) fn total(&self) -> u64 {
+        self.0.iter().map(|lane| lane.load(SeqCst)).sum()
+    }
+}
+
+#[derive(Default)]
+struct Reasons {
+    end: Option<Error>,
+    cancel: Option<Error>,
+}
+
+#[derive(Default)]
+pub(crate) struct Gate {
+    pub(super) capacity: usize,
+    cancel_on_failure: bool,
+    flags: AtomicUsize,
+    reasons: Mutex<Reasons>,
+    /// A put counts itself before it looks at the flags, and takes that back if it is refused.
+    pub(super) produced: Counter,
+    pub(super) consumed: Counter,
+    pub(super) released: AtomicU64,
+    pub(super) room: Event,
+    pub(super) items: Event,
+}
+
+impl Gate {
+    pub(crate) fn new(capacity: usize, cancel_on_failure: bool) -> Self {
+        Self {
+            capacity,
+            cancel_on_failure,
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub(super) fn flags(&self) -> usize {
+        self.flags.load(SeqCst)
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.flags() & CANCELLED != 0
+    }
+
+    pub(crate) fn consumed(&self) -> u64 {
+        self.consumed.total()
+    }
+
+    pub(super) fn raise(&self, flag: usize) {
+        self.flags.fetch_or(flag, SeqCst);
+        self.room.notify_all();
+        self.items.notify_all();
+    }
+
+    /// Ends the stream with `Closed` or a failure. If it is too late for that, says why.
+    pub(crate) fn end(&self, how: &Error) -> Result<()> {
+        let mut reasons = lock(&self.reasons);
+        if let Some(earlier) = reasons.end.as_ref().or(reasons.cancel.as_ref()) {
+            return Err(earlier.clone());
+        }
+        reasons.end = Some(how.clone());
+        drop(reasons);
+        self.raise(ENDED);
+        Ok(())
+    }
+
+    /// What a call gets once a flag is up.
+    #[cold]
+    pub(super) fn refusal(&self) -> Error {
+        let reasons = lock(&self.reasons);
+        let failure = reasons.end.as_ref().filter(|end| is_failure(end));
+        let reason = failure.or(reasons.cancel.as_ref()).or(reasons.end.as_ref());
+        let reason = reason.cloned().unwrap_or(super::CLOSED);
+        drop(reasons);
+        if reason.status() == Status::Cancelled {
+            exit::hold_main_thread();
+        }
+        reason
+    }
+
+    /// Takes the failure out, as it may carry an object of the user's.
+    pub(super) fn take_end(&self) -> Option<Error> {
+        lock(&self.reasons).end.take()
+    }
+}
+
+fn is_failure(end: &Error) -> bool {
+    end.status() != Status::Closed
+}
+
+impl Listed for Gate {
+    fn describe(&self, stats: &mut Stats) {
+        let reasons = lock(&self.reasons);
+        stats.state = match (&reasons.end, &reasons.cancel) {
+            (Some(end), _) if is_failure(end) => State::Failed,
+            (_, Some(_)) => State::Cancelled,
+            (Some(_), None) => State::Closed,
+            (None, None) => State::Running,
+        };
+        drop(reasons);
+        stats.capacity = self.capacity as u64;
+        stats.consumed = self.consumed.total();
+        let gone = stats.consumed + self.released.load(SeqCst);
+        stats.queued = (self.produced.total().saturating_sub(gone)).min(stats.capacity);
+        stats.produced = gone + stats.queued;
+        stats.producer_wait = self.room.waited();
+        stats.consumer_wait = self.items.waited();
+    }
+
+    fn cancel(&self, reason: &Error) {
+        (lock(&self.reasons).cancel).get_or_insert_with(|| reason.clone());
+        self.raise(CANCELLED);
+    }
+
+    fn is_read_ahead(&self) -> bool {
+        self.cancel_on_failure
+    }
+}

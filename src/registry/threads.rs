@@ -1,0 +1,227 @@
+//! Threads that the census lists. One that was waited for is really gone; one that was not leaves
+//! the census by itself, and is joined by whoever comes next.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::{Kind, Listed, Listing, State, Stats, current, exit};
+use crate::os::fork::PerProcess;
+use crate::os::join::Joinable;
+use crate::os::{output, thread};
+use crate::sync::{AtomicBool, Event, Mutex, clean_up, lock};
+use crate::{Deadline, Error, Result, Status};
+
+/// How long dropping an object waits for its threads, unless its options say otherwise.
+pub(crate) const STOP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The wait for a thread that has sat out another's deadline already.
+const LAST_CHANCE: Duration = Duration::from_millis(20);
+
+/// The most threads that a message names.
+const MOST_NAMED: usize = 16;
+
+#[derive(Default)]
+struct Aftermath {
+    /// Threads whose work is over, until they are joined.
+    finished: Vec<Thread>,
+    /// The start and the length of the last wait that ran out.
+    expired: Option<(Instant, Duration)>,
+}
+
+fn aftermath() -> &'static Mutex<Aftermath> {
+    static AFTERMATH: PerProcess<Mutex<Aftermath>> = PerProcess::new();
+    AFTERMATH.get()
+}
+
+/// A handle to a listed thread. Dropping it does nothing to the thread.
+#[derive(Clone)]
+pub(crate) struct Thread(Arc<Record>);
+
+#[derive(Default)]
+struct Record {
+    name: String,
+    told_to_stop: OnceLock<Instant>,
+    is_stuck: AtomicBool,
+    is_finished: AtomicBool,
+    is_joined: AtomicBool,
+    /// Empty while someone joins.
+    handle: Mutex<Option<Joinable>>,
+    changed: Event,
+}
+
+impl PartialEq for Thread {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Thread {
+    /// Starts a thread for user code. `body` is dropped if the system refuses.
+    pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Self> {
+        exit::arm();
+        join_finished(Deadline::Now);
+        let this = Self(Arc::new(Record {
+            name: name.to_owned(),
+            ..Record::default()
+        }));
+        let listing = Listing::new(Kind::Thread, name, Arc::new(this.clone()));
+        let own = this.clone();
+        let handle = thread::spawn(name, thread::USER_STACK, move || {
+            current::run_as(own.clone(), || clean_up(body));
+            join_finished(Deadline::Now);
+            // In this order, a waiter finds the thread in the census or among the finished.
+            lock(aftermath()).finished.push(own.clone());
+            drop(listing);
+            own.0.is_finished.store(true, SeqCst);
+            own.0.changed.notify_all();
+        })?;
+        this.offer(Joinable::new(handle));
+        Ok(this)
+    }
+
+    fn offer(&self, handle: Joinable) {
+        *lock(&self.0.handle) = Some(handle);
+        self.0.changed.notify_all();
+    }
+
+    /// Records that its owner has signalled it, so that waits for all threads include it.
+    pub(crate) fn note_told_to_stop(&self) {
+        self.0.told_to_stop.get_or_init(Instant::now);
+    }
+
+    pub(crate) fn told_to_stop(&self) -> Option<Instant> {
+        self.0.told_to_stop.get().copied()
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        !self.0.is_finished.load(SeqCst)
+    }
+
+    pub(crate) fn is_stuck(&self) -> bool {
+        self.is_running() && self.0.is_stuck.load(SeqCst)
+    }
+
+    /// For a pool's worker that has come back from a stopped map, and goes on to other work.
+    pub(crate) fn note_unstuck(&self) {
+        self.0.is_stuck.store(false, SeqCst);
+    }
+
+    pub(crate) fn is_current(&self) -> bool {
+        current::thread().as_ref() == Some(self)
+    }
+
+    /// Waits until the thread is gone, and returns whether it is. It never waits for itself.
+    pub(crate) fn join(&self, deadline: Deadline) -> bool {
+        let record = &*self.0;
+        let is_joined = || record.is_joined.load(SeqCst);
+        let can_join = || !self.is_running() && lock(&record.handle).is_some();
+        while !is_joined() && !self.is_current() {
+            if !record.changed.sleep(deadline, || is_joined() || can_join()) {
+                return false;
+            }
+            let Some(handle) = lock(&record.handle).take() else {
+                continue;
+            };
+            let _rest = (deadline != Deadline::Now).then(current::Rest::begin);
+            if let Err(handle) = handle.join(deadline) {
+                self.offer(handle);
+                return false;
+            }
+            record.is_joined.store(true, SeqCst);
+            record.changed.notify_all();
+            lock(aftermath()).finished.retain(|thread| thread != self);
+        }
+        true
+    }
+}
+
+impl Listed for Thread {
+    fn describe(&self, stats: &mut Stats) {
+        stats.threads = 1;
+        if self.is_stuck() {
+            stats.state = State::Stuck;
+        } else if self.told_to_stop().is_some() {
+            stats.state = State::Cancelled;
+        }
+    }
+
+    fn wait_if_stopping(&self, deadline: Deadline) -> Vec<Thread> {
+        let stopping = self.told_to_stop().map(|_| self);
+        not_joined(stopping, deadline)
+    }
+}
+
+/// Joins each of `threads`, and returns those that are left.
+pub(crate) fn not_joined<'a>(
+    threads: impl IntoIterator<Item = &'a Thread>,
+    deadline: Deadline,
+) -> Vec<Thread> {
+    let left = threads.into_iter().filter(|thread| !thread.join(deadline));
+    left.cloned().collect()
+}
+
+pub(super) fn join_finished(deadline: Deadline) -> Vec<Thread> {
+    let finished = lock(aftermath()).finished.clone();
+    not_joined(&finished, deadline)
+}
+
+/// The outcome of a wait for threads that were told to stop. Those `left` are stuck, if they had
+/// any time at all.
+pub(crate) fn verdict(left: Vec<Thread>, deadline: Deadline) -> Result<()> {
+    if deadline != Deadline::Now {
+        for thread in &left {
+            thread.0.is_stuck.store(true, SeqCst);
+        }
+    }
+    still_running(left)
+}
+
+/// A timeout that names the threads, if there are any.
+pub(crate) fn still_running(mut threads: Vec<Thread>) -> Result<()> {
+    threads.sort_by(|a, b| (&a.0.name, Arc::as_ptr(&a.0)).cmp(&(&b.0.name, Arc::as_ptr(&b.0))));
+    threads.dedup();
+    let named = threads.iter().take(MOST_NAMED);
+    let names: Vec<_> = named.map(|thread| format!("{:?}", thread.0.name)).collect();
+    let names = names.join(", ");
+    let message = match threads.len() {
+        0 => return Ok(()),
+        1 => format!("thread {names} is still in user code"),
+        ..=MOST_NAMED => format!("threads {names} are still in user code"),
+        all => format!("{all} threads are still in user code, among them {names}"),
+    };
+    Err(Error::new(Status::Timeout, message))
+}
+
+pub(super) fn note_expired(start: Instant, timeout: Duration) {
+    if timeout > LAST_CHANCE {
+        lock(aftermath()).expired = Some((start, timeout));
+    }
+}
+
+/// The bounded wait of an object that is dropped, with a report of the threads that are stuck.
+///
+/// Objects that were `signalled` together share one deadline, even when dropped one by one.
+pub(crate) fn wait_or_report(
+    timeout: Duration,
+    signalled: Option<Instant>,
+    wait: impl FnOnce(Deadline) -> Vec<Thread>,
+) {
+    if timeout.is_zero() {
+        return;
+    }
+    let expired = lock(aftermath()).expired;
+    let has_had_its_time = (signalled.zip(expired))
+        .is_some_and(|(signalled, (start, length))| signalled <= start && timeout <= length);
+    let allowed = match has_had_its_time {
+        true => timeout.min(LAST_CHANCE),
+        false => timeout,
+    };
+    let (start, deadline) = (Instant::now(), Deadline::after(allowed));
+    if let Err(stuck) = verdict(wait(deadline), deadline) {
+        note_expired(start, allowed);
+        output::warn(&format!(
+            "stuck: {stuck} after {timeout:?}, and will clean up on return. To stop sooner, check for cancellation in long callbacks, and give a blocking source an interrupt"
+        ));
+    }
+}

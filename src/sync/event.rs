@@ -1,0 +1,198 @@
+//! Waits for a condition that lives in atomics. No wake-up is lost, a notification costs one load
+//! while nobody sleeps, and a sleeper uses no CPU.
+//!
+//! The rule for users: change the condition with `SeqCst` and then notify; read it with `SeqCst`.
+//! A sleeper counts itself before its last look, so one of the two sees the other.
+
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::CachePadded;
+
+use super::{AtomicUsize, Condvar, Mutex, MutexGuard, lock, yield_now};
+use crate::Deadline;
+use crate::registry::current::Rest;
+
+/// For this long a waiter keeps its core.
+const SPIN: Duration = Duration::from_nanos(1500);
+/// Until then it offers its core to others. Going to sleep and being woken costs about as much.
+const YIELD: Duration = Duration::from_micros(40);
+/// A peer that has made no progress for this long is not about to hand over.
+const QUIET: Duration = Duration::from_micros(3);
+
+#[derive(Default)]
+pub struct Event {
+    /// Sleepers that nobody has woken yet. It changes only under the lock.
+    asleep: AtomicUsize,
+    sleepers: Mutex<Sleepers>,
+    wake: Condvar,
+    /// Apart, as spinning threads write it and notifiers do not read it.
+    spinning: CachePadded<Spinning>,
+}
+
+/// Hints and statistics. Nothing depends on their order, so loom need not know them.
+#[derive(Default)]
+struct Spinning {
+    waiters: std::sync::atomic::AtomicUsize,
+    nanoseconds: std::sync::atomic::AtomicU64,
+}
+
+#[derive(Default)]
+struct Sleepers {
+    /// Woken and not yet running. They need no second system call.
+    woken: usize,
+    present: u32,
+    slept: Duration,
+    counted_until: Option<Instant>,
+}
+
+impl Sleepers {
+    fn count_time(&mut self) {
+        let now = Instant::now();
+        let before = self.counted_until.replace(now).unwrap_or(now);
+        self.slept += (now - before) * self.present;
+    }
+}
+
+impl Event {
+    #[inline]
+    pub fn notify_one(&self) {
+        if self.asleep.load(SeqCst) != 0 && self.mark_woken(1) {
+            self.wake.notify_one();
+        }
+    }
+
+    #[inline]
+    pub fn notify_all(&self) {
+        if self.asleep.load(SeqCst) != 0 && self.mark_woken(usize::MAX) {
+            self.wake.notify_all();
+        }
+    }
+
+    #[cold]
+    fn mark_woken(&self, most: usize) -> bool {
+        let mut sleepers = lock(&self.sleepers);
+        let count = self.asleep.load(Relaxed).min(most);
+        self.asleep.fetch_sub(count, Relaxed);
+        sleepers.woken += count;
+        count > 0
+    }
+
+    /// Whether a thread is in [`Event::wait`] or [`Event::spin`]. Only a hint.
+    pub fn has_waiters(&self) -> bool {
+        self.spinning.waiters.load(Relaxed) > 0
+    }
+
+    /// The time that threads have waited here, waits that still go on included.
+    pub fn waited(&self) -> Duration {
+        let mut sleepers = lock(&self.sleepers);
+        sleepers.count_time();
+        sleepers.slept + Duration::from_nanos(self.spinning.nanoseconds.load(Relaxed))
+    }
+
+    /// Spins briefly and then sleeps, until `ready` or the deadline. Returns whether it was ready.
+    ///
+    /// `rival` gives the progress of a thread that holds a lock which the caller needs next, such as
+    /// Python's GIL, or `None`. The spin goes on while that thread advances: it is about to let go,
+    /// and asking for the lock now would put the caller to sleep on it.
+    pub fn wait(
+        &self,
+        deadline: Deadline,
+        ready: impl Fn() -> bool,
+        rival: impl Fn() -> Option<u64>,
+    ) -> bool {
+        if deadline == Deadline::Now {
+            return ready();
+        }
+        self.as_waiter(|| self.spin_for(&ready, rival) || self.sleep(deadline, &ready))
+    }
+
+    /// The first half of [`Event::wait`], for a thread that has somewhere else to sleep.
+    pub fn spin(&self, ready: impl Fn() -> bool, rival: impl Fn() -> Option<u64>) -> bool {
+        self.as_waiter(|| self.spin_for(ready, rival))
+    }
+
+    fn as_waiter(&self, wait: impl FnOnce() -> bool) -> bool {
+        let _rest = Rest::begin();
+        self.spinning.waiters.fetch_add(1, Relaxed);
+        let is_ready = wait();
+        self.spinning.waiters.fetch_sub(1, Relaxed);
+        is_ready
+    }
+
+    fn spin_for(&self, ready: impl Fn() -> bool, rival: impl Fn() -> Option<u64>) -> bool {
+        if cfg!(loom) {
+            return false;
+        }
+        let start = Instant::now();
+        let mut spent = Duration::ZERO;
+        let mut last_advance = (None, spent);
+        let is_ready = loop {
+            if spent < SPIN {
+                (0..8).for_each(|_| std::hint::spin_loop());
+            } else {
+                yield_now();
+            }
+            spent = start.elapsed();
+            if ready() {
+                let progress = rival();
+                if progress != last_advance.0 {
+                    last_advance = (progress, spent);
+                }
+                if progress.is_none() || spent > YIELD || spent - last_advance.1 > QUIET {
+                    break true;
+                }
+            } else if spent > YIELD {
+                break false;
+            }
+        };
+        let nanoseconds = spent.as_nanos() as u64;
+        self.spinning.nanoseconds.fetch_add(nanoseconds, Relaxed);
+        is_ready
+    }
+
+    /// Sleeps until `ready` or the deadline. Returns whether it was ready.
+    ///
+    /// `ready` runs under this event's lock, so it takes no lock that a notifier holds.
+    pub fn sleep(&self, deadline: Deadline, ready: impl Fn() -> bool) -> bool {
+        let is_ready = ready();
+        if is_ready || deadline == Deadline::Now {
+            return is_ready;
+        }
+        let _rest = Rest::begin();
+        let mut sleepers = lock(&self.sleepers);
+        sleepers.count_time();
+        sleepers.present += 1;
+        let is_ready = loop {
+            self.asleep.fetch_add(1, SeqCst);
+            let is_ready = ready();
+            if is_ready || deadline.has_passed() {
+                self.asleep.fetch_sub(1, Relaxed);
+                break is_ready;
+            }
+            sleepers = self.block(sleepers, deadline);
+            match sleepers.woken {
+                0 => _ = self.asleep.fetch_sub(1, Relaxed),
+                _ => sleepers.woken -= 1,
+            }
+        };
+        sleepers.count_time();
+        sleepers.present -= 1;
+        is_ready
+    }
+
+    fn block<'a>(
+        &self,
+        sleepers: MutexGuard<'a, Sleepers>,
+        deadline: Deadline,
+    ) -> MutexGuard<'a, Sleepers> {
+        match deadline.remaining() {
+            None => (self.wake.wait(sleepers)).unwrap_or_else(PoisonError::into_inner),
+            Some(left) => {
+                let woken = self.wake.wait_timeout(sleepers, left);
+                woken.unwrap_or_else(PoisonError::into_inner).0
+            }
+        }
+    }
+}
