@@ -37,6 +37,97 @@
 #define UNHANG_UNKNOWN -1
 
 /**
+ * A capacity or a depth without a bound. It equals SIZE_MAX.
+ */
+#define UNHANG_UNBOUNDED 18446744073709551615ull
+
+/**
+ * A flag of queues and pools: a failure of the job cancels it, as it does read-ahead.
+ */
+#define UNHANG_CANCEL_ON_FAILURE 1
+
+/**
+ * A flag of queues: its users let go of one lock, such as Python's GIL, only to wait here. They
+ * then take turns in runs of items, so that the lock seldom changes hands.
+ */
+#define UNHANG_QUEUE_SHARES_A_LOCK 8
+
+/**
+ * A queue, until both its ends are freed.
+ */
+#define UNHANG_KIND_QUEUE 1
+
+/**
+ * A pool of workers.
+ */
+#define UNHANG_KIND_POOL 2
+
+/**
+ * A prefetcher.
+ */
+#define UNHANG_KIND_PREFETCH 3
+
+/**
+ * A map on a pool.
+ */
+#define UNHANG_KIND_MAP 4
+
+/**
+ * One thread of another object.
+ */
+#define UNHANG_KIND_THREAD 5
+
+/**
+ * A progress bar.
+ */
+#define UNHANG_KIND_PROGRESS 6
+
+/**
+ * A feed of batches to a GPU.
+ */
+#define UNHANG_KIND_FEED 7
+
+/**
+ * At work, or ready for it.
+ */
+#define UNHANG_STATE_RUNNING 1
+
+/**
+ * It takes nothing new.
+ */
+#define UNHANG_STATE_CLOSED 2
+
+/**
+ * It was told to stop.
+ */
+#define UNHANG_STATE_CANCELLED 3
+
+/**
+ * User code failed.
+ */
+#define UNHANG_STATE_FAILED 4
+
+/**
+ * It was told to stop, and user code kept a thread past the deadline.
+ */
+#define UNHANG_STATE_STUCK 5
+
+/**
+ * A snapshot of everything that is alive.
+ */
+typedef struct unhang_census unhang_census;
+
+/**
+ * The end of a queue that items come out of.
+ */
+typedef struct unhang_consumer unhang_consumer;
+
+/**
+ * The end of a queue that items go into.
+ */
+typedef struct unhang_producer unhang_producer;
+
+/**
  * What a call that can fail returns: `UNHANG_OK`, or one of the statuses after it.
  */
 typedef int32_t unhang_status;
@@ -45,6 +136,114 @@ typedef int32_t unhang_status;
  * A callback that cannot fail, such as the one that releases a context.
  */
 typedef void (*unhang_context_fn)(void *context);
+
+/**
+ * Releases an item that nobody will receive. It may run on any thread.
+ */
+typedef void (*unhang_release_fn)(void *item, void *context);
+
+/**
+ * How to make a queue.
+ */
+typedef struct unhang_queue_options {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * The most items that it holds: 16 by default, or `UNHANG_UNBOUNDED`. A huge capacity costs no
+   * memory up front.
+   */
+  size_t capacity;
+  /**
+   * Releases each item that no consumer will get. It runs in the last `unhang_consumer_free`, or
+   * in a put that races with it.
+   */
+  unhang_release_fn release;
+  /**
+   * Passed to `release`.
+   */
+  void *context;
+  /**
+   * Runs when the last handle of either end is freed.
+   */
+  unhang_context_fn release_context;
+  /**
+   * Its name in the census.
+   */
+  const char *name;
+  /**
+   * `UNHANG_CANCEL_ON_FAILURE`, `UNHANG_QUEUE_SHARES_A_LOCK`, both or neither.
+   */
+  uint64_t flags;
+} unhang_queue_options;
+
+/**
+ * One object at one moment. Set `size`, and the library fills in the rest.
+ */
+typedef struct unhang_stats {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * Unique in this process, and larger for a younger object.
+   */
+  uint64_t id;
+  /**
+   * An `UNHANG_KIND_` value.
+   */
+  int32_t kind;
+  /**
+   * An `UNHANG_STATE_` value.
+   */
+  int32_t state;
+  /**
+   * The time since it was made.
+   */
+  int64_t age_ns;
+  /**
+   * The bound on its items. For a pool, its workers.
+   */
+  uint64_t capacity;
+  /**
+   * Items that wait for a consumer. For a pool, jobs that are not done.
+   */
+  uint64_t queued;
+  /**
+   * Items put in. For a pool, jobs submitted.
+   */
+  uint64_t produced;
+  /**
+   * Items taken out. For a pool, jobs done.
+   */
+  uint64_t consumed;
+  /**
+   * Time spent waiting for room. When this grows, the consumer is the slow side.
+   */
+  int64_t producer_wait_ns;
+  /**
+   * Time spent waiting for items, or by a pool's workers for work. When this grows, the producer
+   * is the slow side.
+   */
+  int64_t consumer_wait_ns;
+  /**
+   * Its threads that still run. Each is listed by itself too.
+   */
+  uint64_t threads;
+  /**
+   * Page-locked host memory that it holds.
+   */
+  uint64_t pinned_bytes;
+  /**
+   * GPU memory that it holds.
+   */
+  uint64_t device_bytes;
+  /**
+   * The name that it was given, or else its kind's. A long one is cut and marked.
+   */
+  char name[128];
+} unhang_stats;
 
 /**
  * A process's place in its job. `unhang_rank_detect` fills one, and options take one.
@@ -186,6 +385,180 @@ void *unhang_last_error_detail(const char *kind);
  * Forgets this thread's last error, and lets go of its object.
  */
 void unhang_clear_error(void);
+
+/**
+ * Makes a queue. The caller frees both `*producer` and `*consumer`.
+ *
+ * An item is any pointer-sized value, NULL too. The end and a failure travel beside the items.
+ */
+unhang_status unhang_queue_new(const struct unhang_queue_options *options,
+                               struct unhang_producer **producer,
+                               struct unhang_consumer **consumer);
+
+/**
+ * Waits for room, and adds `item`. The queue owns the item only on `UNHANG_OK`.
+ *
+ * Otherwise: `UNHANG_TIMEOUT`; `UNHANG_CLOSED` after a close; `UNHANG_FAILED` after a failure;
+ * `UNHANG_CANCELLED` after a cancel, or once no consumer is left.
+ */
+unhang_status unhang_producer_put(struct unhang_producer *producer, void *item, int64_t timeout_ms);
+
+/**
+ * Makes one more producer, which the caller frees. A busy thread is fastest with its own.
+ */
+unhang_status unhang_producer_clone(struct unhang_producer *producer,
+                                    struct unhang_producer **clone);
+
+/**
+ * Ends the stream for all producers, and wakes those that wait. It never blocks.
+ *
+ * Consumers get every item that a put accepted, and then `UNHANG_CLOSED`. On a queue that has
+ * ended already it does nothing.
+ */
+unhang_status unhang_producer_close(struct unhang_producer *producer);
+
+/**
+ * Ends the stream with a failure. It never blocks, and `message` is copied.
+ *
+ * Consumers get what is queued, and then `UNHANG_FAILED` from every get. The first failure is
+ * kept. `UNHANG_CLOSED` or `UNHANG_CANCELLED` means that it came too late for any consumer to see.
+ */
+unhang_status unhang_producer_fail(struct unhang_producer *producer, const char *message);
+
+/**
+ * As `unhang_producer_fail`, with this thread's last error and its object, which the queue takes.
+ */
+unhang_status unhang_producer_fail_with_last_error(struct unhang_producer *producer);
+
+/**
+ * The same as `unhang_consumer_cancel`, from this end.
+ */
+unhang_status unhang_producer_cancel(struct unhang_producer *producer);
+
+/**
+ * Fills `stats` with the queue's line of the census.
+ */
+unhang_status unhang_producer_stats(struct unhang_producer *producer, struct unhang_stats *stats);
+
+/**
+ * Frees a producer. The last one closes the queue. It never blocks.
+ */
+void unhang_producer_free(struct unhang_producer *producer);
+
+/**
+ * Waits for an item. On `UNHANG_OK` the caller owns `*item`; otherwise it is NULL.
+ *
+ * Otherwise: `UNHANG_TIMEOUT`; `UNHANG_CLOSED` or `UNHANG_FAILED` after the last item;
+ * `UNHANG_CANCELLED` at once after a cancel, unless the queue had failed before.
+ */
+unhang_status unhang_consumer_get(struct unhang_consumer *consumer,
+                                  void **item,
+                                  int64_t timeout_ms);
+
+/**
+ * Makes one more consumer, which the caller frees. Each item goes to one consumer.
+ */
+unhang_status unhang_consumer_clone(struct unhang_consumer *consumer,
+                                    struct unhang_consumer **clone);
+
+/**
+ * Gives `UNHANG_CANCELLED` to every waiter on both ends, and to every later put and get.
+ *
+ * It only signals: what is queued is released when the last consumer is freed.
+ */
+unhang_status unhang_consumer_cancel(struct unhang_consumer *consumer);
+
+/**
+ * How many items are queued. NULL, or a handle inherited through fork, gives 0.
+ */
+size_t unhang_consumer_length(struct unhang_consumer *consumer);
+
+/**
+ * Fills `stats` with the queue's line of the census.
+ */
+unhang_status unhang_consumer_stats(struct unhang_consumer *consumer, struct unhang_stats *stats);
+
+/**
+ * Frees a consumer. The last one cancels the queue, and releases what is queued on this thread.
+ */
+void unhang_consumer_free(struct unhang_consumer *consumer);
+
+/**
+ * Lists every live object and thread, oldest first. The guard and its threads are not listed.
+ *
+ * The caller frees `*census`. It is a copy, and keeps nothing alive.
+ */
+unhang_status unhang_census_new(struct unhang_census **census);
+
+/**
+ * How many objects the census lists. NULL gives 0.
+ */
+size_t unhang_census_count(const struct unhang_census *census);
+
+/**
+ * Fills `stats` with one object. An index past the end is `UNHANG_INVALID`.
+ */
+unhang_status unhang_census_get(const struct unhang_census *census,
+                                size_t index,
+                                struct unhang_stats *stats);
+
+/**
+ * Writes the census as a JSON array of objects with the fields of `unhang_stats`.
+ *
+ * As with snprintf, `buffer` gets what fits and a NUL, and `*length`, if given, the whole length.
+ */
+unhang_status unhang_census_json(const struct unhang_census *census,
+                                 char *buffer,
+                                 size_t capacity,
+                                 size_t *length);
+
+/**
+ * Frees a census.
+ */
+void unhang_census_free(struct unhang_census *census);
+
+/**
+ * A kind's name, such as "queue", or "unknown". The string is static.
+ */
+const char *unhang_kind_name(int32_t kind);
+
+/**
+ * A state's name, such as "stuck", or "unknown". The string is static.
+ */
+const char *unhang_state_name(int32_t state);
+
+/**
+ * Cancels every queue, pool, prefetcher, map and feed. Objects made later work.
+ *
+ * It only signals: it never blocks, releases nothing, and runs no callback but `interrupt`.
+ */
+unhang_status unhang_cancel_all(void);
+
+/**
+ * As `unhang_cancel_all`, for prefetchers, maps, feeds and whatever has `UNHANG_CANCEL_ON_FAILURE`.
+ */
+unhang_status unhang_cancel_read_ahead(void);
+
+/**
+ * Waits until the jobs of every pool that is not cancelled are done, and those that they submit.
+ *
+ * Called from a job, it does not wait for that job. `UNHANG_TIMEOUT` names the busy pools.
+ */
+unhang_status unhang_wait_for_jobs(int64_t timeout_ms);
+
+/**
+ * Waits, under one deadline, until every thread that was told to stop is gone, but for the caller.
+ *
+ * `UNHANG_TIMEOUT` names the threads that are left, and the census then shows them as stuck.
+ */
+unhang_status unhang_wait_for_threads(int64_t timeout_ms);
+
+/**
+ * Inside a job, a source or a mapped function: 1 if that work has been cancelled. Otherwise 0.
+ *
+ * A callback that runs for long should ask now and then, and return early.
+ */
+int32_t unhang_cancelled(void);
 
 /**
  * Finds this process's rank in its launcher's variables. With none it is rank 0 of 1.

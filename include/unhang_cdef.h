@@ -2,8 +2,53 @@
 #define UNHANG_FOREVER 9223372036854775807
 #define UNHANG_ZERO -2147483647
 #define UNHANG_UNKNOWN -1
+#define UNHANG_UNBOUNDED 18446744073709551615ull
+#define UNHANG_CANCEL_ON_FAILURE 1
+#define UNHANG_QUEUE_SHARES_A_LOCK 8
+#define UNHANG_KIND_QUEUE 1
+#define UNHANG_KIND_POOL 2
+#define UNHANG_KIND_PREFETCH 3
+#define UNHANG_KIND_MAP 4
+#define UNHANG_KIND_THREAD 5
+#define UNHANG_KIND_PROGRESS 6
+#define UNHANG_KIND_FEED 7
+#define UNHANG_STATE_RUNNING 1
+#define UNHANG_STATE_CLOSED 2
+#define UNHANG_STATE_CANCELLED 3
+#define UNHANG_STATE_FAILED 4
+#define UNHANG_STATE_STUCK 5
+typedef struct unhang_census unhang_census;
+typedef struct unhang_consumer unhang_consumer;
+typedef struct unhang_producer unhang_producer;
 typedef int32_t unhang_status;
 typedef void (*unhang_context_fn)(void *context);
+typedef void (*unhang_release_fn)(void *item, void *context);
+typedef struct unhang_queue_options {
+  size_t size;
+  size_t capacity;
+  unhang_release_fn release;
+  void *context;
+  unhang_context_fn release_context;
+  const char *name;
+  uint64_t flags;
+} unhang_queue_options;
+typedef struct unhang_stats {
+  size_t size;
+  uint64_t id;
+  int32_t kind;
+  int32_t state;
+  int64_t age_ns;
+  uint64_t capacity;
+  uint64_t queued;
+  uint64_t produced;
+  uint64_t consumed;
+  int64_t producer_wait_ns;
+  int64_t consumer_wait_ns;
+  uint64_t threads;
+  uint64_t pinned_bytes;
+  uint64_t device_bytes;
+  char name[128];
+} unhang_stats;
 typedef struct unhang_rank_info {
   size_t size;
   int32_t rank;
@@ -34,4 +79,42 @@ unhang_status unhang_set_error_detail(const char *message,
                                       unhang_context_fn release);
 void *unhang_last_error_detail(const char *kind);
 void unhang_clear_error(void);
+unhang_status unhang_queue_new(const struct unhang_queue_options *options,
+                               struct unhang_producer **producer,
+                               struct unhang_consumer **consumer);
+unhang_status unhang_producer_put(struct unhang_producer *producer, void *item, int64_t timeout_ms);
+unhang_status unhang_producer_clone(struct unhang_producer *producer,
+                                    struct unhang_producer **clone);
+unhang_status unhang_producer_close(struct unhang_producer *producer);
+unhang_status unhang_producer_fail(struct unhang_producer *producer, const char *message);
+unhang_status unhang_producer_fail_with_last_error(struct unhang_producer *producer);
+unhang_status unhang_producer_cancel(struct unhang_producer *producer);
+unhang_status unhang_producer_stats(struct unhang_producer *producer, struct unhang_stats *stats);
+void unhang_producer_free(struct unhang_producer *producer);
+unhang_status unhang_consumer_get(struct unhang_consumer *consumer,
+                                  void **item,
+                                  int64_t timeout_ms);
+unhang_status unhang_consumer_clone(struct unhang_consumer *consumer,
+                                    struct unhang_consumer **clone);
+unhang_status unhang_consumer_cancel(struct unhang_consumer *consumer);
+size_t unhang_consumer_length(struct unhang_consumer *consumer);
+unhang_status unhang_consumer_stats(struct unhang_consumer *consumer, struct unhang_stats *stats);
+void unhang_consumer_free(struct unhang_consumer *consumer);
+unhang_status unhang_census_new(struct unhang_census **census);
+size_t unhang_census_count(const struct unhang_census *census);
+unhang_status unhang_census_get(const struct unhang_census *census,
+                                size_t index,
+                                struct unhang_stats *stats);
+unhang_status unhang_census_json(const struct unhang_census *census,
+                                 char *buffer,
+                                 size_t capacity,
+                                 size_t *length);
+void unhang_census_free(struct unhang_census *census);
+const char *unhang_kind_name(int32_t kind);
+const char *unhang_state_name(int32_t state);
+unhang_status unhang_cancel_all(void);
+unhang_status unhang_cancel_read_ahead(void);
+unhang_status unhang_wait_for_jobs(int64_t timeout_ms);
+unhang_status unhang_wait_for_threads(int64_t timeout_ms);
+int32_t unhang_cancelled(void);
 unhang_status unhang_rank_detect(struct unhang_rank_info *out);
