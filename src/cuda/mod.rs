@@ -1,1 +1,22 @@
-//! The cuda module.
+//! The CUDA feed: a fixed ring of pinned slots and device buffers, whose copies overlap the trainer's
+//! kernels. No slot is reused, and no memory freed, while a copy or a kernel can still touch it.
+
+mod batch;
+mod context;
+mod driver;
+mod exit;
+mod feed;
+mod lane;
+mod memory;
+mod ring;
+mod slot;
+
+pub use batch::Batch;
+pub use context::Stream;
+pub use feed::{Feed, FeedOptions};
+pub use slot::Slot;
+
+/// How many GPUs this process sees. It starts the driver, but makes no context.
+pub fn device_count() -> crate::Result<i32> {
+    driver::Driver::get()?.device_count()
+}

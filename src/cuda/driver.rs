@@ -1,0 +1,181 @@
+//! Finds the CUDA driver and its functions. A driver that is missing, old or broken gives an error,
+//! never a panic, and nothing is loaded before the first call.
+//!
+//! cudarc opens the library and supplies the types. The functions are looked up here, all at once:
+//! cudarc's own wrappers panic on a missing one, and return an enum that cannot hold the codes of a
+//! newer driver.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUresult, CUstream};
+use once_cell::race::OnceBox;
+
+use crate::os::fork::Origin;
+use crate::{Error, Result, Status};
+
+/// What a driver function returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+#[must_use]
+pub(super) struct Code(c_uint);
+
+impl Code {
+    pub(super) fn is(self, result: CUresult) -> bool {
+        self.0 == result as c_uint
+    }
+
+    pub(super) fn is_success(self) -> bool {
+        self.is(CUresult::CUDA_SUCCESS)
+    }
+}
+
+macro_rules! functions {
+    ($($symbol:ident($($argument:ty),*);)*) => {
+        /// The functions, under the names that the driver exports. Every driver since CUDA 11 has them.
+        #[allow(non_snake_case)]
+        pub(super) struct Driver {
+            $(pub(super) $symbol: unsafe extern "C" fn($($argument),*) -> Code,)*
+        }
+
+        impl Driver {
+            /// # Safety
+            /// `is_culib_present` has said yes.
+            unsafe fn look_up() -> Result<Self> {
+                // SAFETY: cudarc never unloads the library, and each type is that of `cuda.h`.
+                unsafe {
+                    let library = sys::culib();
+                    Ok(Self {
+                        $($symbol: *library
+                            .get(stringify!($symbol).as_bytes())
+                            .map_err(|_| too_old(stringify!($symbol)))?,)*
+                    })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    cuGetErrorName(Code, *mut *const c_char);
+    cuInit(c_uint);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDevicePrimaryCtxRelease_v2(CUdevice);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuThreadExchangeStreamCaptureMode(*mut c_uint);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemFree_v2(CUdeviceptr);
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemFreeHost(*mut c_void);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamDestroy_v2(CUstream);
+    cuStreamQuery(CUstream);
+    cuStreamIsCapturing(CUstream, *mut c_uint);
+    cuStreamWaitEvent(CUstream, CUevent, c_uint);
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventDestroy_v2(CUevent);
+    cuEventQuery(CUevent);
+    cuEventRecord(CUevent, CUstream);
+}
+
+static LOADED_IN: OnceBox<Origin> = OnceBox::new();
+static DRIVER: OnceBox<Driver> = OnceBox::new();
+
+impl Driver {
+    /// The initialised driver. Racing threads each load it, as a lock would not survive `fork`.
+    pub(super) fn get() -> Result<&'static Self> {
+        // SAFETY: this runs the driver's initialisers, as any use of CUDA does.
+        if LOADED_IN.get().is_none() && !unsafe { sys::is_culib_present() } {
+            return Err(Error::fixed(
+                Status::Unavailable,
+                "no CUDA driver was found (libcuda.so.1 cannot be loaded); the feed needs an NVIDIA GPU and its driver",
+            ));
+        }
+        if LOADED_IN
+            .get_or_init(|| Box::new(Origin::current()))
+            .is_inherited()
+        {
+            return Err(Error::fixed(
+                Status::Unavailable,
+                "CUDA cannot be used in a child that was forked after its parent started the driver; fork first, or spawn the child",
+            ));
+        }
+        DRIVER.get_or_try_init(|| Self::load().map(Box::new))
+    }
+
+    fn load() -> Result<Self> {
+        // SAFETY: `get` has found the library.
+        let driver = unsafe { Self::look_up() }?;
+        // SAFETY: the flags must be zero.
+        let code = unsafe { (driver.cuInit)(0) };
+        if !code.is_success() {
+            let hint = if code.is(CUresult::CUDA_ERROR_STUB_LIBRARY) {
+                "take the CUDA toolkit's stubs directory out of LD_LIBRARY_PATH"
+            } else {
+                "check nvidia-smi and CUDA_VISIBLE_DEVICES, and that this process was not forked from one that uses CUDA"
+            };
+            return Err(Error::new(
+                Status::Unavailable,
+                format!(
+                    "the CUDA driver did not start: {}; {hint}",
+                    driver.name(code)
+                ),
+            ));
+        }
+        super::exit::watch();
+        Ok(driver)
+    }
+
+    pub(super) fn device_count(&self) -> Result<i32> {
+        let mut count = 0;
+        // SAFETY: a valid out pointer.
+        self.check("counting the GPUs", unsafe {
+            (self.cuDeviceGetCount)(&mut count)
+        })?;
+        Ok(count)
+    }
+
+    /// Turns a code into an error with the driver's own name for it.
+    pub(super) fn check(&self, doing: &str, code: Code) -> Result<()> {
+        if code.is_success() {
+            return Ok(());
+        }
+        let status = if code.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) {
+            Status::Exhausted
+        } else if code.is(CUresult::CUDA_ERROR_INVALID_DEVICE)
+            || code.is(CUresult::CUDA_ERROR_INVALID_HANDLE)
+        {
+            Status::Invalid
+        } else if code.is(CUresult::CUDA_ERROR_DEINITIALIZED) {
+            // The process is exiting, which is no failure.
+            Status::Cancelled
+        } else {
+            Status::Failed
+        };
+        Err(Error::new(
+            status,
+            format!("{} while {doing}", self.name(code)),
+        ))
+    }
+
+    fn name(&self, code: Code) -> String {
+        let mut name = std::ptr::null();
+        // SAFETY: a valid out pointer, which gets NULL or a static string.
+        unsafe {
+            if (self.cuGetErrorName)(code, &mut name).is_success() && !name.is_null() {
+                return CStr::from_ptr(name).to_string_lossy().into_owned();
+            }
+        }
+        format!("CUDA error {}", code.0)
+    }
+}
+
+fn too_old(symbol: &str) -> Error {
+    Error::new(
+        Status::Unavailable,
+        format!("the CUDA driver lacks {symbol}; install a driver for CUDA 11 or later"),
+    )
+}

@@ -1,0 +1,43 @@
+//! Keeps a feed's own thread out of the driver while the driver's exit handlers take it apart.
+//! Whatever has not been freed by then goes with the process.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use crate::Deadline;
+use crate::os::fork::PerProcess;
+
+/// A free waits for every running kernel, and one that never ends must not hold up the exit.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+// SeqCst: each side writes its own field and then reads the other's, and one of them must see it.
+#[derive(Default)]
+struct Gate {
+    closed: AtomicBool,
+    inside: AtomicUsize,
+}
+
+static GATE: PerProcess<Gate> = PerProcess::new();
+
+/// Call it after `cuInit`: exit handlers run in reverse, so this one comes before the driver's.
+pub(super) fn watch() {
+    crate::os::at_exit::register(close_gate);
+}
+
+extern "C" fn close_gate() {
+    let gate = GATE.get();
+    gate.closed.store(true, SeqCst);
+    let deadline = Deadline::after(PATIENCE);
+    while gate.inside.load(SeqCst) > 0 && !deadline.has_passed() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Runs `body`, or gives `None` if the process is exiting.
+pub(super) fn unless_exiting<T>(body: impl FnOnce() -> T) -> Option<T> {
+    let gate = GATE.get();
+    gate.inside.fetch_add(1, SeqCst);
+    let result = (!gate.closed.load(SeqCst)).then(body);
+    gate.inside.fetch_sub(1, SeqCst);
+    result
+}

@@ -1,0 +1,359 @@
+//! Who has which slot, and how a feed ends. The lock here is never held round a driver call, so
+//! closing and cancelling never block. The memory is freed only when no [`Lease`] is left.
+
+use std::collections::VecDeque;
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::batch::Cargo;
+use super::lane::Lane;
+use super::memory::{Memory, pause_after};
+use crate::os::fork::Origin;
+use crate::os::output;
+use crate::registry::{Listed, State, Stats, Thread, threads};
+use crate::sync::{Event, Mutex, lock};
+use crate::{Deadline, Error, Result, Status};
+
+const TIMEOUT: Error = Error::fixed(Status::Timeout, "the feed was not ready in time");
+
+/// A consumer that has waited this long, while it holds every slot, is told so.
+const STARVED_AFTER: Duration = Duration::from_secs(5);
+
+pub(super) struct Ring {
+    pub(super) origin: Origin,
+    pub(super) memory: Memory,
+    pub(super) keeper: OnceLock<Thread>,
+    name: String,
+    books: Mutex<Books>,
+    /// Keeps one batch's wait, copy and event together on the stream.
+    sending: Mutex<()>,
+    // Each is notified with `books` unlocked.
+    lane_returned: Event,
+    batch_queued: Event,
+    ended: Event,
+    finished: Event,
+}
+
+#[derive(Default)]
+struct Books {
+    /// The one that came back first is in front, as the GPU will be done with it first.
+    lanes: VecDeque<Lane>,
+    queue: VecDeque<Cargo>,
+    /// What waits give from now on. The consumer gets the queue first.
+    end: Option<Error>,
+    leases: usize,
+    held: usize,
+    produced: u64,
+    consumed: u64,
+    starved_since: Option<Instant>,
+    has_warned: bool,
+    is_freed: bool,
+}
+
+impl Books {
+    /// Once true it stays so: only an open feed or a queued batch gives a first lease.
+    fn is_finished(&self) -> bool {
+        self.end.is_some() && self.queue.is_empty() && self.leases == 0
+    }
+
+    fn check_open(&self) -> Result<()> {
+        self.end.clone().map_or(Ok(()), Err)
+    }
+}
+
+/// The right to use the ring's memory and context.
+pub(super) struct Lease(Arc<Ring>);
+
+impl Ring {
+    pub(super) fn new(name: String, memory: Memory, lanes: VecDeque<Lane>) -> Self {
+        Self {
+            origin: Origin::current(),
+            memory,
+            keeper: OnceLock::new(),
+            name,
+            books: Mutex::new(Books {
+                lanes,
+                ..Books::default()
+            }),
+            sending: Mutex::new(()),
+            lane_returned: Event::default(),
+            batch_queued: Event::default(),
+            ended: Event::default(),
+            finished: Event::default(),
+        }
+    }
+
+    /// Waits for a lane whose pinned slot no copy reads any more.
+    pub(super) fn acquire(self: &Arc<Self>, deadline: Deadline) -> Result<(Lease, Lane)> {
+        let (lease, lane) = loop {
+            let mut books = lock(&self.books);
+            books.check_open()?;
+            if let Some(lane) = books.lanes.pop_front() {
+                break (self.lease(&mut books), lane);
+            }
+            drop(books);
+            if !self.lane_returned.sleep(deadline, || {
+                self.is(|books| books.end.is_some() || !books.lanes.is_empty())
+            }) {
+                return Err(TIMEOUT);
+            }
+        };
+        let started = Instant::now();
+        while !self.or_break(lane.is_writable(&self.memory))? {
+            if deadline.has_passed() {
+                self.put_back(lane);
+                return Err(TIMEOUT);
+            }
+            let next_look = deadline.min(Deadline::after(pause_after(started.elapsed())));
+            self.ended
+                .sleep(next_look, || self.is(|books| books.end.is_some()));
+            lock(&self.books).check_open()?;
+        }
+        Ok((lease, lane))
+    }
+
+    pub(super) fn next(self: &Arc<Self>, deadline: Deadline) -> Result<(Lease, Cargo)> {
+        loop {
+            let mut books = lock(&self.books);
+            if let Some(cargo) = books.queue.pop_front() {
+                books.held += 1;
+                books.consumed += 1;
+                return Ok((self.lease(&mut books), cargo));
+            }
+            books.check_open()?;
+            drop(books);
+            let next_look = deadline.min(Deadline::after(STARVED_AFTER));
+            self.warn_if_starved();
+            let is_ready = || self.is(|books| books.end.is_some() || !books.queue.is_empty());
+            if !self.batch_queued.sleep(next_look, is_ready) && deadline.has_passed() {
+                return Err(TIMEOUT);
+            }
+        }
+    }
+
+    /// Only a warning, as another thread may be about to let go of a batch.
+    fn warn_if_starved(&self) {
+        let (mut books, slots) = (lock(&self.books), self.memory.layout.slots);
+        if books.held == slots
+            && books
+                .starved_since
+                .get_or_insert_with(Instant::now)
+                .elapsed()
+                >= STARVED_AFTER
+            && !std::mem::replace(&mut books.has_warned, true)
+        {
+            drop(books);
+            output::warn(&format!(
+                "feed {:?} can give no batch while all of its {slots} are held; copy the ones that you keep, or give it more slots",
+                self.name
+            ));
+        }
+    }
+
+    fn is(&self, condition: impl FnOnce(&Books) -> bool) -> bool {
+        condition(&lock(&self.books))
+    }
+
+    fn lease(self: &Arc<Self>, books: &mut Books) -> Lease {
+        books.leases += 1;
+        Lease(self.clone())
+    }
+
+    pub(super) fn held(&self) -> usize {
+        lock(&self.books).held
+    }
+
+    pub(super) fn count_held(&self) {
+        let mut books = lock(&self.books);
+        books.held += 1;
+        books.consumed += 1;
+    }
+
+    pub(super) fn enqueue(&self, cargo: Cargo) -> Result<()> {
+        let mut books = lock(&self.books);
+        books.check_open()?;
+        books.queue.push_back(cargo);
+        drop(books);
+        self.batch_queued.notify_all();
+        Ok(())
+    }
+
+    /// Takes back a lane that was not sent.
+    pub(super) fn put_back(&self, lane: Lane) {
+        lock(&self.books).lanes.push_front(lane);
+        self.lane_returned.notify_all();
+    }
+
+    /// Takes back the lane of a batch.
+    pub(super) fn recycle(&self, lane: Lane, was_held: bool) {
+        let mut books = lock(&self.books);
+        books.lanes.push_back(lane);
+        books.held -= usize::from(was_held);
+        books.starved_since = None;
+        drop(books);
+        self.lane_returned.notify_all();
+    }
+
+    /// Ends the feed after what is queued. Gives the earlier end, if there was one.
+    pub(super) fn end(&self, reason: &Error) -> Option<Error> {
+        let mut books = lock(&self.books);
+        let earlier = books.end.clone();
+        books.end.get_or_insert_with(|| reason.clone());
+        drop(books);
+        self.wake_all();
+        earlier
+    }
+
+    /// Ends the feed now. This replaces only a clean end, so the first failure is kept.
+    pub(super) fn stop(&self, reason: &Error) {
+        let mut books = lock(&self.books);
+        let was_whole = books.queue.is_empty() && reason.status() == Status::Cancelled;
+        match &books.end {
+            Some(end) if end.status() != Status::Closed || was_whole => {}
+            _ => books.end = Some(reason.clone()),
+        }
+        books.queue.clear();
+        drop(books);
+        self.wake_all();
+    }
+
+    /// After an error from the driver no slot can be trusted, so it stops the feed.
+    pub(super) fn or_break<T>(&self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| {
+            let error = match error.status() {
+                Status::Cancelled => error,
+                _ => Error::failed(format!("feed {:?}: {error}", self.name)),
+            };
+            self.stop(&error);
+            error
+        })
+    }
+
+    /// Lets go of the user's exception object, which must not wait for the ring's last holder.
+    pub(super) fn forget_detail(&self) {
+        let mut books = lock(&self.books);
+        let plain = books
+            .end
+            .as_ref()
+            .map(|end| Error::new(end.status(), end.message()));
+        let with_detail = std::mem::replace(&mut books.end, plain);
+        drop(books);
+        drop(with_detail);
+    }
+
+    fn wake_all(&self) {
+        for event in [
+            &self.lane_returned,
+            &self.batch_queued,
+            &self.ended,
+            &self.finished,
+        ] {
+            event.notify_all();
+        }
+    }
+
+    /// The work of the feed's own thread, as the driver's frees wait for every running kernel.
+    pub(super) fn free_when_finished(&self) {
+        self.finished
+            .sleep(Deadline::Never, || self.is(Books::is_finished));
+        // SAFETY: only a lease gives the use of the memory, and there will never be another.
+        let freed = unsafe { self.memory.free() };
+        let mut books = lock(&self.books);
+        books.is_freed = true;
+        let has_failed = books
+            .end
+            .as_ref()
+            .is_some_and(|end| end.status() == Status::Failed);
+        drop(books);
+        // A broken context refuses every call, and that has been reported.
+        if let (Err(error), false) = (freed, has_failed) {
+            output::warn(&format!("feed {:?}: {error}", self.name));
+        }
+    }
+}
+
+impl Listed for Ring {
+    fn describe(&self, stats: &mut Stats) {
+        stats.producer_wait = self.lane_returned.waited() + self.ended.waited();
+        stats.consumer_wait = self.batch_queued.waited();
+        let books = lock(&self.books);
+        stats.state = match books.end.as_ref().map(Error::status) {
+            _ if self.keeper.get().is_some_and(Thread::is_stuck) => State::Stuck,
+            None => State::Running,
+            Some(Status::Closed) => State::Closed,
+            Some(Status::Cancelled) => State::Cancelled,
+            Some(_) => State::Failed,
+        };
+        stats.capacity = self.memory.layout.slots as u64;
+        stats.queued = books.queue.len() as u64;
+        (stats.produced, stats.consumed) = (books.produced, books.consumed);
+        (stats.pinned_bytes, stats.device_bytes) = if books.is_freed {
+            (0, 0)
+        } else {
+            self.memory.bytes()
+        };
+        stats.threads = (!books.is_freed).into();
+    }
+
+    fn cancel(&self, reason: &Error) {
+        self.stop(reason);
+    }
+
+    fn is_read_ahead(&self) -> bool {
+        true
+    }
+
+    /// A batch that the user keeps is no stuck thread, so only the freeing itself is waited for.
+    fn wait_if_stopping(&self, deadline: Deadline) -> Vec<Thread> {
+        threads::not_joined(
+            self.keeper.get().filter(|_| self.is(Books::is_finished)),
+            deadline,
+        )
+    }
+}
+
+impl Lease {
+    /// It works on a closed feed, so that a slot which was filled is not lost.
+    pub(super) fn start_copy(&self, lane: &mut Lane, bytes: usize) -> Result<()> {
+        let end = lock(&self.books).end.clone();
+        if let Some(end) = end.filter(|end| end.status() != Status::Closed) {
+            return Err(end);
+        }
+        let sending = lock(&self.sending);
+        let started = lane.start_copy(&self.memory, bytes);
+        drop(sending);
+        self.or_break(started)?;
+        lock(&self.books).produced += 1;
+        Ok(())
+    }
+}
+
+impl Deref for Lease {
+    type Target = Ring;
+
+    fn deref(&self) -> &Ring {
+        &self.0
+    }
+}
+
+impl Clone for Lease {
+    fn clone(&self) -> Self {
+        self.0.lease(&mut lock(&self.books))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return;
+        }
+        let mut books = lock(&self.books);
+        books.leases -= 1;
+        let is_finished = books.is_finished();
+        drop(books);
+        if is_finished {
+            self.finished.notify_all();
+        }
+    }
+}
