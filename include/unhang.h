@@ -123,6 +123,25 @@ typedef struct unhang_census unhang_census;
 typedef struct unhang_consumer unhang_consumer;
 
 /**
+ * A fixed ring of pinned host slots and device buffers on one GPU.
+ *
+ * An error from the driver carries the driver's name for it, and ends the feed: every later
+ * acquire, send and next gives that error.
+ */
+typedef struct unhang_feed unhang_feed;
+
+/**
+ * A batch on the GPU, or on its way there. It stays valid until it is freed, even if its feed is
+ * cancelled or freed first.
+ */
+typedef struct unhang_feed_batch unhang_feed_batch;
+
+/**
+ * Pinned host memory for a worker to fill with one batch.
+ */
+typedef struct unhang_feed_slot unhang_feed_slot;
+
+/**
  * The end of a queue that items go into.
  */
 typedef struct unhang_producer unhang_producer;
@@ -274,6 +293,24 @@ typedef struct unhang_rank_info {
    */
   char source[96];
 } unhang_rank_info;
+
+/**
+ * Options of `unhang_feed_new`.
+ */
+typedef struct unhang_feed_options {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * How many batches can be filled, in flight or held at once: 1 to 4096. The default is 4.
+   */
+  size_t slots;
+  /**
+   * The name in the census and in messages.
+   */
+  const char *name;
+} unhang_feed_options;
 
 /**
  * Success.
@@ -567,6 +604,167 @@ int32_t unhang_cancelled(void);
  * Returns `UNHANG_OK`, or `UNHANG_INVALID` with a message that names the variable that is wrong.
  */
 unhang_status unhang_rank_detect(struct unhang_rank_info *out);
+
+/**
+ * Counts the GPUs that this process sees. This starts the driver, but makes no context.
+ *
+ * Gives `UNHANG_UNAVAILABLE`, and a count of 0, if there is no driver or no GPU.
+ */
+unhang_status unhang_cuda_device_count(int32_t *count);
+
+/**
+ * Makes a feed on the GPU numbered `device`, for batches of up to `slot_bytes`.
+ *
+ * All pinned and device memory is allocated here, in the device's primary context. No call on a
+ * feed changes the calling thread's current context.
+ *
+ * Gives `UNHANG_UNAVAILABLE` if there is no driver, `UNHANG_INVALID` if there is no such device,
+ * `UNHANG_EXHAUSTED` if memory is refused, or `UNHANG_FAILED` for another error of the driver.
+ */
+unhang_status unhang_feed_new(int32_t device,
+                              size_t slot_bytes,
+                              const struct unhang_feed_options *options,
+                              struct unhang_feed **feed);
+
+/**
+ * Waits for a slot to fill. The caller frees it, whether or not it is sent.
+ *
+ * Gives `UNHANG_TIMEOUT`, `UNHANG_CLOSED`, `UNHANG_CANCELLED` or `UNHANG_FAILED`.
+ */
+unhang_status unhang_feed_acquire(struct unhang_feed *feed,
+                                  struct unhang_feed_slot **slot,
+                                  int64_t timeout_ms);
+
+/**
+ * Waits for the oldest submitted batch, but not for its copy. The caller frees it.
+ *
+ * Gives `UNHANG_TIMEOUT` or `UNHANG_CANCELLED`; or, after the batches that are queued,
+ * `UNHANG_CLOSED` or `UNHANG_FAILED`.
+ */
+unhang_status unhang_feed_next(struct unhang_feed *feed,
+                               struct unhang_feed_batch **batch,
+                               int64_t timeout_ms);
+
+/**
+ * How many batches the consumer holds: those that came from `unhang_feed_next`, or whose address
+ * has been asked for, and that are not yet freed. Each keeps a slot from the workers.
+ */
+size_t unhang_feed_held(struct unhang_feed *feed);
+
+/**
+ * Ends the stream: acquire and submit give `UNHANG_CLOSED`, and so does next after the batches
+ * that are queued. It never blocks.
+ */
+unhang_status unhang_feed_close(struct unhang_feed *feed);
+
+/**
+ * As `unhang_feed_close`, but the stream ends in `UNHANG_FAILED` with this message.
+ *
+ * Gives `UNHANG_CLOSED` or `UNHANG_CANCELLED` if the feed has ended, so that nobody will see it.
+ */
+unhang_status unhang_feed_fail(struct unhang_feed *feed, const char *message);
+
+/**
+ * As `unhang_feed_fail`, with this thread's last error, such as one from `unhang_set_error_detail`.
+ */
+unhang_status unhang_feed_fail_with_last_error(struct unhang_feed *feed);
+
+/**
+ * Wakes every waiter with `UNHANG_CANCELLED`, or with the failure if there has been one, and drops
+ * the batches that are queued. It never blocks.
+ */
+unhang_status unhang_feed_cancel(struct unhang_feed *feed);
+
+/**
+ * Waits until the feed's memory is freed, or gives `UNHANG_TIMEOUT`.
+ *
+ * The feed's own thread frees it once the feed has ended, every slot and batch has been freed, and
+ * the GPU has finished with them.
+ */
+unhang_status unhang_feed_wait(struct unhang_feed *feed, int64_t timeout_ms);
+
+/**
+ * Fills `stats` with the feed's line of the census.
+ */
+unhang_status unhang_feed_stats(struct unhang_feed *feed, struct unhang_stats *stats);
+
+/**
+ * Cancels the feed and frees the handle. It does not wait for the GPU: see `unhang_feed_wait`.
+ */
+void unhang_feed_free(struct unhang_feed *feed);
+
+/**
+ * The slot's memory: `slot_bytes` bytes, aligned to 4096, or NULL after an error.
+ *
+ * It may be used until the slot is sent, submitted or discarded. After that it belongs to another
+ * batch, though it stays mapped until the slot is freed.
+ */
+void *unhang_feed_slot_data(struct unhang_feed_slot *slot);
+
+/**
+ * Starts copying the slot's first `bytes` to the GPU, and queues the batch for `unhang_feed_next`.
+ * `tag` is any number, and travels with the batch.
+ *
+ * Gives `UNHANG_CLOSED`, `UNHANG_CANCELLED` or `UNHANG_FAILED`. A batch that is too large gives
+ * `UNHANG_INVALID`, and leaves the slot as it was.
+ */
+unhang_status unhang_feed_slot_submit(struct unhang_feed_slot *slot, size_t bytes, uint64_t tag);
+
+/**
+ * As `unhang_feed_slot_submit`, but the caller gets the batch, and passes it on in an order of its
+ * own: as the output of an ordered map, say. This works on a closed feed too.
+ */
+unhang_status unhang_feed_slot_send(struct unhang_feed_slot *slot,
+                                    size_t bytes,
+                                    uint64_t tag,
+                                    struct unhang_feed_batch **batch);
+
+/**
+ * Gives an unsent slot back to the feed now, as freeing its last handle would.
+ */
+unhang_status unhang_feed_slot_discard(struct unhang_feed_slot *slot);
+
+/**
+ * Makes another handle to the same slot. The caller frees it.
+ */
+unhang_status unhang_feed_slot_clone(struct unhang_feed_slot *slot,
+                                     struct unhang_feed_slot **clone);
+
+/**
+ * Frees a handle. The last one discards a slot that was not sent.
+ */
+void unhang_feed_slot_free(struct unhang_feed_slot *slot);
+
+/**
+ * Gives the batch's device address, and makes `stream` wait for the copy. The caller does not wait.
+ *
+ * `stream` is a `CUstream` or `cudaStream_t` on the feed's device, or NULL for the default stream.
+ * It must outlive the batch. Call this once for each stream that will use the batch, and launch
+ * that work before the batch is freed. Gives `UNHANG_FAILED` if the context is broken.
+ */
+unhang_status unhang_feed_batch_data(struct unhang_feed_batch *batch, void *stream, void **data);
+
+/**
+ * The size that the batch was sent with.
+ */
+size_t unhang_feed_batch_bytes(struct unhang_feed_batch *batch);
+
+/**
+ * The tag that the batch was sent with.
+ */
+uint64_t unhang_feed_batch_tag(struct unhang_feed_batch *batch);
+
+/**
+ * Makes another handle to the same batch. The caller frees it.
+ */
+unhang_status unhang_feed_batch_clone(struct unhang_feed_batch *batch,
+                                      struct unhang_feed_batch **clone);
+
+/**
+ * Frees a handle. The last one gives the slot back, without waiting: the buffer is overwritten
+ * only after the work that is now on the streams given to `unhang_feed_batch_data`.
+ */
+void unhang_feed_batch_free(struct unhang_feed_batch *batch);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -19,6 +19,9 @@
 #define UNHANG_STATE_STUCK 5
 typedef struct unhang_census unhang_census;
 typedef struct unhang_consumer unhang_consumer;
+typedef struct unhang_feed unhang_feed;
+typedef struct unhang_feed_batch unhang_feed_batch;
+typedef struct unhang_feed_slot unhang_feed_slot;
 typedef struct unhang_producer unhang_producer;
 typedef int32_t unhang_status;
 typedef void (*unhang_context_fn)(void *context);
@@ -57,6 +60,11 @@ typedef struct unhang_rank_info {
   int32_t reserved;
   char source[96];
 } unhang_rank_info;
+typedef struct unhang_feed_options {
+  size_t size;
+  size_t slots;
+  const char *name;
+} unhang_feed_options;
 #define UNHANG_OK 0
 #define UNHANG_CLOSED 1
 #define UNHANG_CANCELLED 2
@@ -118,3 +126,38 @@ unhang_status unhang_wait_for_jobs(int64_t timeout_ms);
 unhang_status unhang_wait_for_threads(int64_t timeout_ms);
 int32_t unhang_cancelled(void);
 unhang_status unhang_rank_detect(struct unhang_rank_info *out);
+unhang_status unhang_cuda_device_count(int32_t *count);
+unhang_status unhang_feed_new(int32_t device,
+                              size_t slot_bytes,
+                              const struct unhang_feed_options *options,
+                              struct unhang_feed **feed);
+unhang_status unhang_feed_acquire(struct unhang_feed *feed,
+                                  struct unhang_feed_slot **slot,
+                                  int64_t timeout_ms);
+unhang_status unhang_feed_next(struct unhang_feed *feed,
+                               struct unhang_feed_batch **batch,
+                               int64_t timeout_ms);
+size_t unhang_feed_held(struct unhang_feed *feed);
+unhang_status unhang_feed_close(struct unhang_feed *feed);
+unhang_status unhang_feed_fail(struct unhang_feed *feed, const char *message);
+unhang_status unhang_feed_fail_with_last_error(struct unhang_feed *feed);
+unhang_status unhang_feed_cancel(struct unhang_feed *feed);
+unhang_status unhang_feed_wait(struct unhang_feed *feed, int64_t timeout_ms);
+unhang_status unhang_feed_stats(struct unhang_feed *feed, struct unhang_stats *stats);
+void unhang_feed_free(struct unhang_feed *feed);
+void *unhang_feed_slot_data(struct unhang_feed_slot *slot);
+unhang_status unhang_feed_slot_submit(struct unhang_feed_slot *slot, size_t bytes, uint64_t tag);
+unhang_status unhang_feed_slot_send(struct unhang_feed_slot *slot,
+                                    size_t bytes,
+                                    uint64_t tag,
+                                    struct unhang_feed_batch **batch);
+unhang_status unhang_feed_slot_discard(struct unhang_feed_slot *slot);
+unhang_status unhang_feed_slot_clone(struct unhang_feed_slot *slot,
+                                     struct unhang_feed_slot **clone);
+void unhang_feed_slot_free(struct unhang_feed_slot *slot);
+unhang_status unhang_feed_batch_data(struct unhang_feed_batch *batch, void *stream, void **data);
+size_t unhang_feed_batch_bytes(struct unhang_feed_batch *batch);
+uint64_t unhang_feed_batch_tag(struct unhang_feed_batch *batch);
+unhang_status unhang_feed_batch_clone(struct unhang_feed_batch *batch,
+                                      struct unhang_feed_batch **clone);
+void unhang_feed_batch_free(struct unhang_feed_batch *batch);
