@@ -51,6 +51,15 @@ pub unsafe extern "C" fn unhang_rank_detect(out: *mut unhang_rank_info) -> unhan
     })
 }
 
+/// Checks a rank that the caller has filled in, as every call that takes one does.
+///
+/// `rank` is only borrowed. Returns `UNHANG_OK`, or `UNHANG_INVALID` with a message that names the field.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unhang_rank_check(rank: *const unhang_rank_info) -> unhang_status {
+    // SAFETY: NULL, or a struct as long as its size says.
+    call(|| unsafe { read(rank) }?.map(drop).ok_or_else(|| pointers::null("rank")))
+}
+
 /// The rank that a caller gave, or `None` for NULL.
 pub(super) unsafe fn read(pointer: *const unhang_rank_info) -> Result<Option<Rank>> {
     if pointer.is_null() {
