@@ -82,15 +82,14 @@ pub struct unhang_progress_options {
 // SAFETY: it starts with its size, has no padding, and its pointers may be NULL.
 unsafe impl SizedStruct for unhang_progress_options {}
 
-/// An enum field whose values count from 1, with 0 for the default.
-fn choice<T: Copy>(given: i32, values: &[T], name: &str) -> Result<Option<T>> {
-    match usize::try_from(given) {
-        Ok(0) => Ok(None),
-        Ok(number) if number <= values.len() => Ok(Some(values[number - 1])),
-        _ => Err(Error::invalid(format!(
+/// An enum field, or `None` for the default.
+fn choice<T: Copy>(given: i32, values: &[(i32, T)], name: &str) -> Result<Option<T>> {
+    match values.iter().find(|(number, _)| *number == given) {
+        None if given != 0 => Err(Error::invalid(format!(
             "options->{name} is {given}; give 0 or one of the UNHANG_{}_ values",
             name.to_uppercase()
         ))),
+        found => Ok(found.map(|&(_, value)| value)),
     }
 }
 
@@ -98,11 +97,22 @@ fn output(descriptor: i32, capture: u64) -> Result<Output> {
     match (descriptor, capture) {
         (0, 0) => Ok(Output::Stderr),
         (0, name) => Ok(Output::Capture(name)),
-        (_, 0) => terminal::duplicate(descriptor).map(Output::Descriptor).map_err(|why| {
-            let status = if terminal::is_closed(&why) { Status::Invalid } else { Status::Exhausted };
-            Error::new(status, format!("options->descriptor is {descriptor}, which cannot be copied: {why}"))
-        }),
-        _ => Err(Error::invalid("options has both descriptor and capture; set one at most")),
+        (_, 0) => terminal::duplicate(descriptor)
+            .map(Output::Descriptor)
+            .map_err(|why| {
+                let status = if terminal::is_closed(&why) {
+                    Status::Invalid
+                } else {
+                    Status::Exhausted
+                };
+                Error::new(
+                    status,
+                    format!("options->descriptor is {descriptor}, which cannot be copied: {why}"),
+                )
+            }),
+        _ => Err(Error::invalid(
+            "options has both descriptor and capture; set one at most",
+        )),
     }
 }
 
@@ -111,7 +121,9 @@ fn position(given: i64) -> Result<Option<usize>> {
         0 => Ok(None),
         UNHANG_ZERO => Ok(Some(0)),
         _ => usize::try_from(given).map(Some).map_err(|_| {
-            Error::invalid(format!("options->position is {given}; give a row above 0, or UNHANG_ZERO"))
+            Error::invalid(format!(
+                "options->position is {given}; give a row above 0, or UNHANG_ZERO"
+            ))
         }),
     }
 }
@@ -120,13 +132,30 @@ unsafe fn read_options(pointer: *const unhang_progress_options) -> Result<Option
     // SAFETY: the struct, and each pointer in it, is NULL or valid.
     let (given, label, unit, rank) = unsafe {
         let given = pointers::read_struct(pointer, "options")?;
-        (given, pointers::text(given.label), pointers::text(given.unit), rank::read(given.rank)?)
+        (
+            given,
+            pointers::text(given.label),
+            pointers::text(given.unit),
+            rank::read(given.rank)?,
+        )
     };
-    let known = UNHANG_PROGRESS_TRANSIENT | UNHANG_PROGRESS_DECIMAL | UNHANG_PROGRESS_BINARY | UNHANG_PROGRESS_ASCII;
+    let known = UNHANG_PROGRESS_TRANSIENT
+        | UNHANG_PROGRESS_DECIMAL
+        | UNHANG_PROGRESS_BINARY
+        | UNHANG_PROGRESS_ASCII;
     let flags = pointers::flags(given.flags, known, "options->flags")?;
     let has = |flag| flags & flag != 0;
-    let shows = [Show::RankZero, Show::EachNode, Show::All, Show::Never];
-    let styles = [Style::Terminal, Style::Notebook, Style::Log];
+    let shows = [
+        (UNHANG_SHOW_RANK_ZERO, Show::RankZero),
+        (UNHANG_SHOW_EACH_NODE, Show::EachNode),
+        (UNHANG_SHOW_ALL, Show::All),
+        (UNHANG_SHOW_NEVER, Show::Never),
+    ];
+    let styles = [
+        (UNHANG_STYLE_TERMINAL, Style::Terminal),
+        (UNHANG_STYLE_NOTEBOOK, Style::Notebook),
+        (UNHANG_STYLE_LOG, Style::Log),
+    ];
     Ok(Options {
         label: label.unwrap_or_default(),
         total: (given.total != 0).then_some(given.total),
@@ -170,7 +199,12 @@ pub unsafe extern "C" fn unhang_progress_new(
 ) -> unhang_status {
     call(|| {
         // SAFETY: each is NULL or valid.
-        let (out, options) = unsafe { (pointers::new_handle(progress, "progress")?, read_options(options)?) };
+        let (out, options) = unsafe {
+            (
+                pointers::new_handle(progress, "progress")?,
+                read_options(options)?,
+            )
+        };
         *out = pointers::into_handle(unhang_progress(Progress::new(options)?));
         Ok(())
     })
@@ -184,7 +218,9 @@ pub unsafe extern "C" fn unhang_progress_new(
 pub unsafe extern "C" fn unhang_progress_add(progress: *mut unhang_progress, count: u64) -> i32 {
     // SAFETY: NULL or a live handle.
     let progress = unsafe { progress.as_ref() };
-    call_or(0, || Ok(progress.is_some_and(|bar| bar.0.add(count)).into()))
+    call_or(0, || {
+        Ok(progress.is_some_and(|bar| bar.0.add(count)).into())
+    })
 }
 
 /// The count so far, or 0 for NULL.
@@ -205,28 +241,40 @@ pub unsafe extern "C" fn unhang_progress_is_shown(progress: *mut unhang_progress
 ///
 /// Returns `UNHANG_OK`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn unhang_progress_set_count(progress: *mut unhang_progress, count: u64) -> unhang_status {
+pub unsafe extern "C" fn unhang_progress_set_count(
+    progress: *mut unhang_progress,
+    count: u64,
+) -> unhang_status {
     // SAFETY: NULL or a live handle.
     call(|| unsafe { bar(progress) }?.set_count(count))
 }
 
 /// Changes the count at which the work is done; 0 is unknown. Returns `UNHANG_OK`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn unhang_progress_set_total(progress: *mut unhang_progress, total: u64) -> unhang_status {
+pub unsafe extern "C" fn unhang_progress_set_total(
+    progress: *mut unhang_progress,
+    total: u64,
+) -> unhang_status {
     // SAFETY: NULL or a live handle.
     call(|| unsafe { bar(progress) }?.set_total((total != 0).then_some(total)))
 }
 
 /// Changes the text before the bar. It is copied, and NULL clears it. Returns `UNHANG_OK`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn unhang_progress_set_label(progress: *mut unhang_progress, label: *const c_char) -> unhang_status {
+pub unsafe extern "C" fn unhang_progress_set_label(
+    progress: *mut unhang_progress,
+    label: *const c_char,
+) -> unhang_status {
     // SAFETY: each is NULL or valid.
     call(|| unsafe { bar(progress)?.set_label(&pointers::text(label).unwrap_or_default()) })
 }
 
 /// Changes the text after the rate. It is copied, and NULL clears it. Returns `UNHANG_OK`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn unhang_progress_set_note(progress: *mut unhang_progress, note: *const c_char) -> unhang_status {
+pub unsafe extern "C" fn unhang_progress_set_note(
+    progress: *mut unhang_progress,
+    note: *const c_char,
+) -> unhang_status {
     // SAFETY: each is NULL or valid.
     call(|| unsafe { bar(progress)?.set_note(&pointers::text(note).unwrap_or_default()) })
 }
@@ -243,6 +291,13 @@ pub unsafe extern "C" fn unhang_progress_reset(progress: *mut unhang_progress) -
 pub unsafe extern "C" fn unhang_progress_refresh(progress: *mut unhang_progress) -> unhang_status {
     // SAFETY: NULL or a live handle.
     call(|| unsafe { bar(progress) }?.refresh())
+}
+
+/// Takes the bar off its screen until it next changes, waiting a second at most. Returns `UNHANG_OK`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unhang_progress_hide(progress: *mut unhang_progress) -> unhang_status {
+    // SAFETY: NULL or a live handle.
+    call(|| unsafe { bar(progress) }?.hide())
 }
 
 /// Takes the text that is ready for this bar's `capture` destination, which is often none.
@@ -296,7 +351,9 @@ pub unsafe extern "C" fn unhang_progress_free(progress: *mut unhang_progress) {
 pub unsafe extern "C" fn unhang_progress_print(message: *const c_char) -> unhang_status {
     call(|| {
         // SAFETY: a C string or NULL.
-        progress::print(&unsafe { pointers::text(message) }.ok_or_else(|| pointers::null("message"))?);
+        progress::print(
+            &unsafe { pointers::text(message) }.ok_or_else(|| pointers::null("message"))?,
+        );
         Ok(())
     })
 }

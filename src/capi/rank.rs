@@ -57,7 +57,11 @@ pub unsafe extern "C" fn unhang_rank_detect(out: *mut unhang_rank_info) -> unhan
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_rank_check(rank: *const unhang_rank_info) -> unhang_status {
     // SAFETY: NULL, or a struct as long as its size says.
-    call(|| unsafe { read(rank) }?.map(drop).ok_or_else(|| pointers::null("rank")))
+    call(|| {
+        unsafe { read(rank) }?
+            .map(drop)
+            .ok_or_else(|| pointers::null("rank"))
+    })
 }
 
 /// The rank that a caller gave, or `None` for NULL.

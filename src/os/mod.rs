@@ -2,6 +2,9 @@
 
 pub mod at_exit;
 pub mod fork;
+pub mod fork_lock;
 pub mod join;
 pub mod output;
+pub mod terminal;
 pub mod thread;
+pub mod thread_id;

@@ -36,10 +36,20 @@ pub(super) fn open(mut options: Options, bar: &Arc<Counter>) -> crate::Result<Op
     };
     let can_redraw = file.as_ref().is_some_and(File::is_terminal)
         && env::variable("TERM").as_deref() != Some("dumb");
-    let natural = if can_redraw { Style::Terminal } else { Style::Log };
+    let natural = if can_redraw {
+        Style::Terminal
+    } else {
+        Style::Log
+    };
     let style = options.style.unwrap_or(natural);
     options.ascii |= file.is_some() && !options::locale_is_utf8();
-    let row = Row::new(&options, role, bar.clone(), (style, file.is_none()), Instant::now());
+    let row = Row::new(
+        &options,
+        role,
+        bar.clone(),
+        (style, file.is_none()),
+        Instant::now(),
+    );
 
     let mut board = board();
     board.screens.retain(|screen| screen.is_worth_keeping());
@@ -108,6 +118,8 @@ fn change_pauses(change: fn(usize) -> usize) -> Vec<Arc<Screen>> {
     board.pauses = change(board.pauses);
     let mut redrawn = board.screens.clone();
     redrawn.retain(|screen| screen.style != Style::Log);
-    redrawn.iter().for_each(|screen| screen.pause(board.pauses > 0));
+    redrawn
+        .iter()
+        .for_each(|screen| screen.pause(board.pauses > 0));
     redrawn
 }

@@ -117,6 +117,15 @@ impl Progress {
         self.change(|_, _| {})
     }
 
+    /// Takes the bar off its screen until it next changes, waiting a second at most.
+    pub fn hide(&self) -> Result<()> {
+        self.origin.check()?;
+        if let Some(screen) = &self.screen {
+            screen.hide(&self.counter);
+        }
+        Ok(())
+    }
+
     /// Takes the text that is ready for this bar's [`Output::Capture`], which is often none.
     ///
     /// Call it when [`Progress::add`] says so, and after any other call.

@@ -165,7 +165,13 @@ fn show_by_default() -> Show {
         "none" | "off" => Some(Show::Never),
         _ => None,
     };
-    setting("UNHANG_PROGRESS", "rank0, node, all or none", &WARNED, parse).unwrap_or(Show::RankZero)
+    setting(
+        "UNHANG_PROGRESS",
+        "rank0, node, all or none",
+        &WARNED,
+        parse,
+    )
+    .unwrap_or(Show::RankZero)
 }
 
 fn log_interval_by_default() -> Duration {
@@ -201,6 +207,8 @@ fn warn_once(warned: &AtomicBool, message: &str) {
 }
 
 pub(super) fn locale_is_utf8() -> bool {
-    let locale = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().find_map(env::variable);
+    let locale = ["LC_ALL", "LC_CTYPE", "LANG"]
+        .into_iter()
+        .find_map(env::variable);
     locale.is_some_and(|name| name.to_lowercase().contains("utf"))
 }

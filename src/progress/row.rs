@@ -35,7 +35,7 @@ pub(super) struct Row {
     pub(super) transient: bool,
     /// Whether it is to go into the next frame.
     pub(super) is_due: bool,
-    /// When it last fell due. `None` until it is first shown.
+    /// When it last fell due. `None` while it is not on the screen.
     pub(super) shown_at: Option<Instant>,
     pub(super) shown_from: Instant,
     shown_count: u64,
@@ -57,7 +57,11 @@ impl Row {
     ) -> Self {
         let (interval, delay) = (options.interval_for(style), options.delay.min(NEVER));
         let is_logged = style == Style::Log;
-        let wait = if is_logged { interval.max(delay) } else { delay };
+        let wait = if is_logged {
+            interval.max(delay)
+        } else {
+            delay
+        };
         let mut row = Self {
             counter,
             line: Line::new(options, role.tag, now),
@@ -77,7 +81,9 @@ impl Row {
             watch: Watch::At(now + wait),
         };
         row.look(now);
-        row.hear(now);
+        if is_captured {
+            row.hear(now);
+        }
         row
     }
 
@@ -112,7 +118,9 @@ impl Row {
         if matches!(self.watch, Watch::At(_)) {
             return false;
         }
-        let is_slow = self.shown_at.is_none_or(|then| now - then >= 2 * self.interval);
+        let is_slow = self
+            .shown_at
+            .is_none_or(|then| now - then >= 2 * self.interval);
         if is_slow && self.is_captured && !self.is_logged {
             self.draws_left = CALLS_IN_A_STEP;
         }
@@ -141,9 +149,15 @@ mod tests {
 
     /// The milliseconds at which a bar is drawn, given those of its updates, and whether it sleeps.
     fn draws(how: (Style, bool), updates: impl IntoIterator<Item = u64>) -> (Vec<u64>, bool) {
-        let role = Role { tag: String::new(), rows: (0, 1) };
+        let role = Role {
+            tag: String::new(),
+            rows: (0, 1),
+        };
         let log_interval = Some(Duration::from_secs(1));
-        let options = Options { log_interval, ..Options::default() };
+        let options = Options {
+            log_interval,
+            ..Options::default()
+        };
         let start = Instant::now();
         let mut row = Row::new(&options, role, Arc::new(Counter::new(0)), how, start);
         let (mut updates, mut drawn) = (updates.into_iter().peekable(), Vec::new());
@@ -163,7 +177,10 @@ mod tests {
         let updates = || (1..250).chain([2000, 5000]);
         let expected = vec![0, 100, 200, 300, 2000, 5000];
         assert_eq!(draws((Style::Terminal, false), updates()), (expected, true));
-        assert_eq!(draws((Style::Log, false), updates()), (vec![1000, 2000, 5000], true));
+        assert_eq!(
+            draws((Style::Log, false), updates()),
+            (vec![1000, 2000, 5000], true)
+        );
     }
 
     #[test]

@@ -126,6 +126,14 @@ impl Screen {
         }
     }
 
+    pub(super) fn hide(&self, bar: &Arc<Counter>) {
+        let mut state = self.lock();
+        if let Some(index) = state.sheet.find(bar).filter(|_| self.style != Style::Log) {
+            state.sheet.hide(index);
+            drop(self.flush(state, Deadline::after(PATIENCE)));
+        }
+    }
+
     /// Prints a line above the bars. Returns false if there is no thread left to do that.
     pub(super) fn print(&self, line: &str) -> bool {
         let mut state = self.lock();
@@ -207,10 +215,18 @@ impl Screen {
     fn write<'a>(&'a self, mut state: Locked<'a>, file: &File, now: Instant) -> Locked<'a> {
         measure(&mut state.sheet, Some(file));
         let frame = state.sheet.frame(now);
-        let patience = if state.is_full { Duration::ZERO } else { PATIENCE };
+        let patience = if state.is_full {
+            Duration::ZERO
+        } else {
+            PATIENCE
+        };
         state.is_writing = true;
         drop(state);
-        let written = output::write(file.as_raw_fd(), frame.as_bytes(), Deadline::after(patience));
+        let written = output::write(
+            file.as_raw_fd(),
+            frame.as_bytes(),
+            Deadline::after(patience),
+        );
         let mut state = self.lock();
         if !frame.is_empty() {
             state.is_full = written.is_err_and(|why| why.kind() == std::io::ErrorKind::TimedOut);

@@ -51,6 +51,10 @@ impl Sheet {
         self.is_paused = is_paused;
     }
 
+    pub(super) fn hide(&mut self, index: usize) {
+        self.is_stale |= self.rows[index].shown_at.take().is_some();
+    }
+
     pub(super) fn close(&mut self, index: usize, now: Instant) {
         let row = self.rows.remove(index);
         row.counter.want_news(false);
@@ -86,7 +90,10 @@ impl Sheet {
     /// Bars that asked for a row go first. Those that do not fit on the screen wait for room.
     fn lay_out(&self, rows: &mut [Row], now: Instant) -> Vec<Option<String>> {
         let height = self.size.1.unwrap_or(24).saturating_sub(1).max(1);
-        let mut shown: Vec<_> = rows.iter_mut().filter(|row| row.shown_at.is_some()).collect();
+        let mut shown: Vec<_> = rows
+            .iter_mut()
+            .filter(|row| row.shown_at.is_some())
+            .collect();
         shown.sort_by_key(|row| row.position.is_none());
         let (bars, mut grid) = (shown.len(), Vec::<Option<String>>::new());
         for row in shown {
