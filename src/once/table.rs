@@ -6,18 +6,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::marker::PhantomData;
 use std::sync::PoisonError;
 #[cfg(not(loom))]
-use std::{
-    sync::{Condvar, Mutex, MutexGuard},
-    thread::{ThreadId, current},
-};
+use std::thread::{ThreadId, current};
 
 #[cfg(loom)]
-use loom::{
-    sync::{Condvar, Mutex, MutexGuard},
-    thread::{ThreadId, current},
-};
+use loom::thread::{ThreadId, current};
 
 use crate::os::fork::Origin;
+use crate::sync::{self, Condvar, Mutex, MutexGuard};
 use crate::{Deadline, Error, Result, Status, text};
 
 type Key = Vec<u8>;
@@ -71,7 +66,7 @@ impl Default for Table {
 
 impl Table {
     pub(super) fn lock(&self) -> Locked<'_> {
-        let mut keys = self.keys.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut keys = sync::lock(&self.keys);
         if keys.origin.is_inherited() {
             keys.origin = Origin::current();
             keys.running.clear();

@@ -26,7 +26,7 @@ mod row;
 mod screen;
 mod sheet;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 pub use board::{pause, print, resume};
@@ -37,14 +37,22 @@ use screen::Screen;
 
 use crate::Result;
 use crate::os::fork::Origin;
+use crate::registry::{Kind, Listed, Listing, Stats};
 
-/// One bar. Any thread may update it. Dropping it closes it.
+/// One bar. Any thread may update it. It is in the census until it is closed or dropped.
 ///
 /// In a forked child an inherited bar draws nothing, and the calls that can fail say why.
 pub struct Progress {
     counter: Arc<Counter>,
     origin: Origin,
     screen: Option<Arc<Screen>>,
+    listing: Mutex<Option<Listing>>,
+}
+
+impl Listed for Counter {
+    fn describe(&self, stats: &mut Stats) {
+        stats.consumed = self.get();
+    }
 }
 
 impl Progress {
@@ -52,7 +60,9 @@ impl Progress {
     pub fn new(options: Options) -> Result<Self> {
         options.check()?;
         let counter = Arc::new(Counter::new(options.initial));
+        let listing = Listing::new(Kind::Progress, &options.label, counter.clone());
         Ok(Self {
+            listing: Mutex::new(Some(listing)),
             origin: Origin::current(),
             screen: board::open(options, &counter)?,
             counter,
@@ -160,6 +170,7 @@ impl Progress {
         if let Some(screen) = &self.screen {
             screen.close(&self.counter);
         }
+        *self.listing.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 
     fn change(&self, change: impl FnOnce(&mut Row, Instant)) -> Result<()> {
