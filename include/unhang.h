@@ -113,6 +113,61 @@
 #define UNHANG_STATE_STUCK 5
 
 /**
+ * Rank 0 draws the bar.
+ */
+#define UNHANG_SHOW_RANK_ZERO 1
+
+/**
+ * Each node's first rank draws the bar, labelled. Where the local rank is unknown, rank 0 does.
+ */
+#define UNHANG_SHOW_EACH_NODE 2
+
+/**
+ * Every rank draws the bar, labelled.
+ */
+#define UNHANG_SHOW_ALL 3
+
+/**
+ * No rank draws the bar.
+ */
+#define UNHANG_SHOW_NEVER 4
+
+/**
+ * Stacked bars, redrawn in place.
+ */
+#define UNHANG_STYLE_TERMINAL 1
+
+/**
+ * All bars on one line, redrawn with a carriage return alone.
+ */
+#define UNHANG_STYLE_NOTEBOOK 2
+
+/**
+ * Whole lines at a slow pace, with no escape code.
+ */
+#define UNHANG_STYLE_LOG 3
+
+/**
+ * Wipe the bar when it closes. In a log it then gets a last line only if it has had another.
+ */
+#define UNHANG_PROGRESS_TRANSIENT 1
+
+/**
+ * Write large numbers with k, M and G for powers of 1000.
+ */
+#define UNHANG_PROGRESS_DECIMAL 2
+
+/**
+ * Write large numbers with k, M and G for powers of 1024. It beats `UNHANG_PROGRESS_DECIMAL`.
+ */
+#define UNHANG_PROGRESS_BINARY 4
+
+/**
+ * Draw with '#' only, as is done anyway on a terminal whose locale is not UTF-8.
+ */
+#define UNHANG_PROGRESS_ASCII 8
+
+/**
  * A snapshot of everything that is alive.
  */
 typedef struct unhang_census unhang_census;
@@ -142,9 +197,19 @@ typedef struct unhang_feed_batch unhang_feed_batch;
 typedef struct unhang_feed_slot unhang_feed_slot;
 
 /**
+ * The right to initialise a key, from `unhang_once_begin`.
+ */
+typedef struct unhang_once_claim unhang_once_claim;
+
+/**
  * The end of a queue that items go into.
  */
 typedef struct unhang_producer unhang_producer;
+
+/**
+ * A progress bar.
+ */
+typedef struct unhang_progress unhang_progress;
 
 /**
  * What a call that can fail returns: `UNHANG_OK`, or one of the statuses after it.
@@ -293,6 +358,86 @@ typedef struct unhang_rank_info {
    */
   char source[96];
 } unhang_rank_info;
+
+/**
+ * A callback that returns `UNHANG_OK`, or fails with `return unhang_set_error("why");`.
+ */
+typedef unhang_status (*unhang_hook_fn)(void *context);
+
+/**
+ * The options of `unhang_progress_new`.
+ */
+typedef struct unhang_progress_options {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * The text before the bar. Its control characters are shown, not obeyed.
+   */
+  const char *label;
+  /**
+   * The count at which the work is done, or 0 if that is unknown.
+   */
+  uint64_t total;
+  /**
+   * The count to resume from. It has no part in the rate.
+   */
+  uint64_t initial;
+  /**
+   * What is counted; by default "it".
+   */
+  const char *unit;
+  /**
+   * This process's rank; by default it is detected.
+   */
+  const struct unhang_rank_info *rank;
+  /**
+   * A `UNHANG_SHOW_` value; by default as the variable `UNHANG_PROGRESS` says, or rank 0.
+   */
+  int32_t show;
+  /**
+   * A `UNHANG_STYLE_` value; by default as on a terminal if it is one, and else as in a log.
+   */
+  int32_t style;
+  /**
+   * `UNHANG_PROGRESS_` flags.
+   */
+  uint64_t flags;
+  /**
+   * Where to draw; by default stderr. The library takes a copy, so the caller may close it.
+   */
+  int32_t descriptor;
+  /**
+   * The most columns to use; by default the terminal's.
+   */
+  uint32_t width;
+  /**
+   * If not 0, nothing is written, and the caller takes the text with `unhang_progress_read`. The
+   * number is the caller's own name for the destination: bars with the same one share it.
+   */
+  uint64_t capture;
+  /**
+   * The row on a terminal, with `UNHANG_ZERO` for the top one; by default the first free one.
+   */
+  int64_t position;
+  /**
+   * How many units one count stands for; by default 1.
+   */
+  double multiplier;
+  /**
+   * Show nothing until this long has passed.
+   */
+  int64_t delay_ms;
+  /**
+   * The time between redraws; by default 100, and at least 10.
+   */
+  int64_t interval_ms;
+  /**
+   * The time between a log's lines; by default `UNHANG_PROGRESS_LOG_INTERVAL` seconds, or 30 s.
+   */
+  int64_t log_interval_ms;
+} unhang_progress_options;
 
 /**
  * Options of `unhang_feed_new`.
@@ -604,6 +749,160 @@ int32_t unhang_cancelled(void);
  * Returns `UNHANG_OK`, or `UNHANG_INVALID` with a message that names the variable that is wrong.
  */
 unhang_status unhang_rank_detect(struct unhang_rank_info *out);
+
+/**
+ * Checks a rank that the caller has filled in, as every call that takes one does.
+ *
+ * `rank` is only borrowed. Returns `UNHANG_OK`, or `UNHANG_INVALID` with a message that names the field.
+ */
+unhang_status unhang_rank_check(const struct unhang_rank_info *rank);
+
+/**
+ * Runs `init` on this thread, unless it has already succeeded for `key` in this process.
+ *
+ * No lock is held while it runs, so different keys run side by side and may nest. `context` is only
+ * borrowed. A forked child keeps the keys that were done, and starts afresh those that were running.
+ *
+ * Returns `UNHANG_OK` once the key is done; `UNHANG_FAILED` if this call's `init` failed, which lets
+ * the next caller try; `UNHANG_TIMEOUT` if another thread is still running it; or `UNHANG_CYCLE`,
+ * with a message that names the keys, if the wait could never end.
+ */
+unhang_status unhang_once(const char *key,
+                          unhang_hook_fn init,
+                          void *context,
+                          int64_t timeout_ms);
+
+/**
+ * The first half of `unhang_once`, for callers that would rather not pass a callback.
+ *
+ * On `UNHANG_OK`, `*claim` is NULL if the key is done. Otherwise the caller owns the claim, runs
+ * the initialiser, and passes the claim to `unhang_once_end`, all on this thread. The other statuses
+ * are `UNHANG_TIMEOUT` and `UNHANG_CYCLE`.
+ */
+unhang_status unhang_once_begin(const char *key,
+                                int64_t timeout_ms,
+                                struct unhang_once_claim **claim);
+
+/**
+ * Frees a claim, which may be NULL. If `done` is not 0 the key is done; if it is, the next caller tries.
+ */
+void unhang_once_end(struct unhang_once_claim *claim,
+                     int32_t done);
+
+/**
+ * Frees the memory of a key that is done, so that its next caller initialises it again.
+ *
+ * Returns `UNHANG_OK`, for an unknown key too, or `UNHANG_INVALID` while the key is running.
+ */
+unhang_status unhang_once_forget(const char *key);
+
+/**
+ * Opens a bar, which the caller owns until `unhang_progress_free`.
+ *
+ * On a rank that does not draw, and where stderr is closed, the bar only counts. A wrong variable
+ * gives a warning, not an error. The first bar on a destination starts a thread, which ends with the
+ * last. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_new(const struct unhang_progress_options *options,
+                                  struct unhang_progress **progress);
+
+/**
+ * Counts work, and never waits for output. NULL is ignored.
+ *
+ * Most callers ignore the result. It is 1 when `unhang_progress_read` has news (captured text, or
+ * `UNHANG_FORKED` for an inherited bar), and else 0.
+ */
+int32_t unhang_progress_add(struct unhang_progress *progress, uint64_t count);
+
+/**
+ * The count so far, or 0 for NULL.
+ */
+uint64_t unhang_progress_count(struct unhang_progress *progress);
+
+/**
+ * 1 if this rank draws the bar, and else 0.
+ */
+int32_t unhang_progress_is_shown(struct unhang_progress *progress);
+
+/**
+ * Moves the count. Before any work has been counted this is a resume, with no part in the rate.
+ *
+ * Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_set_count(struct unhang_progress *progress, uint64_t count);
+
+/**
+ * Changes the count at which the work is done; 0 is unknown. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_set_total(struct unhang_progress *progress, uint64_t total);
+
+/**
+ * Changes the text before the bar. It is copied, and NULL clears it. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_set_label(struct unhang_progress *progress, const char *label);
+
+/**
+ * Changes the text after the rate. It is copied, and NULL clears it. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_set_note(struct unhang_progress *progress, const char *note);
+
+/**
+ * Starts again from 0, with a fresh clock. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_reset(struct unhang_progress *progress);
+
+/**
+ * Has the bar redrawn in its turn, though nothing has changed but the time. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_refresh(struct unhang_progress *progress);
+
+/**
+ * Takes the bar off its screen until it next changes, waiting a second at most. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_hide(struct unhang_progress *progress);
+
+/**
+ * Takes the text that is ready for this bar's `capture` destination, which is often none.
+ *
+ * Call it when `unhang_progress_add` says so, and after any other call, `unhang_progress_close` too.
+ * It fills the caller's buffer as `snprintf` does. If `*length` is not below `capacity` the text has
+ * been kept, so call again with more room. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_read(struct unhang_progress *progress,
+                                   char *buffer,
+                                   size_t capacity,
+                                   size_t *length);
+
+/**
+ * Writes the bar's last line, waiting a second at most. From then on the bar only counts.
+ *
+ * It may be called again, and while other threads use the bar. NULL is ignored.
+ */
+void unhang_progress_close(struct unhang_progress *progress);
+
+/**
+ * Closes the bar and frees it. In a forked child it writes nothing.
+ */
+void unhang_progress_free(struct unhang_progress *progress);
+
+/**
+ * Prints a line on stderr, above any bars there, on whichever rank calls it.
+ *
+ * Control characters are spelt out. If stderr is closed, or stays full for a second, the line is
+ * dropped. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_print(const char *message);
+
+/**
+ * Takes every bar off its screen until `unhang_progress_resume`, so that the caller can print there
+ * itself. Pauses nest. It waits a second at most. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_pause(void);
+
+/**
+ * Ends one `unhang_progress_pause`, from any thread. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_progress_resume(void);
 
 /**
  * Counts the GPUs that this process sees. This starts the driver, but makes no context.

@@ -17,12 +17,25 @@
 #define UNHANG_STATE_CANCELLED 3
 #define UNHANG_STATE_FAILED 4
 #define UNHANG_STATE_STUCK 5
+#define UNHANG_SHOW_RANK_ZERO 1
+#define UNHANG_SHOW_EACH_NODE 2
+#define UNHANG_SHOW_ALL 3
+#define UNHANG_SHOW_NEVER 4
+#define UNHANG_STYLE_TERMINAL 1
+#define UNHANG_STYLE_NOTEBOOK 2
+#define UNHANG_STYLE_LOG 3
+#define UNHANG_PROGRESS_TRANSIENT 1
+#define UNHANG_PROGRESS_DECIMAL 2
+#define UNHANG_PROGRESS_BINARY 4
+#define UNHANG_PROGRESS_ASCII 8
 typedef struct unhang_census unhang_census;
 typedef struct unhang_consumer unhang_consumer;
 typedef struct unhang_feed unhang_feed;
 typedef struct unhang_feed_batch unhang_feed_batch;
 typedef struct unhang_feed_slot unhang_feed_slot;
+typedef struct unhang_once_claim unhang_once_claim;
 typedef struct unhang_producer unhang_producer;
+typedef struct unhang_progress unhang_progress;
 typedef int32_t unhang_status;
 typedef void (*unhang_context_fn)(void *context);
 typedef void (*unhang_release_fn)(void *item, void *context);
@@ -60,6 +73,26 @@ typedef struct unhang_rank_info {
   int32_t reserved;
   char source[96];
 } unhang_rank_info;
+typedef unhang_status (*unhang_hook_fn)(void *context);
+typedef struct unhang_progress_options {
+  size_t size;
+  const char *label;
+  uint64_t total;
+  uint64_t initial;
+  const char *unit;
+  const struct unhang_rank_info *rank;
+  int32_t show;
+  int32_t style;
+  uint64_t flags;
+  int32_t descriptor;
+  uint32_t width;
+  uint64_t capture;
+  int64_t position;
+  double multiplier;
+  int64_t delay_ms;
+  int64_t interval_ms;
+  int64_t log_interval_ms;
+} unhang_progress_options;
 typedef struct unhang_feed_options {
   size_t size;
   size_t slots;
@@ -126,6 +159,38 @@ unhang_status unhang_wait_for_jobs(int64_t timeout_ms);
 unhang_status unhang_wait_for_threads(int64_t timeout_ms);
 int32_t unhang_cancelled(void);
 unhang_status unhang_rank_detect(struct unhang_rank_info *out);
+unhang_status unhang_rank_check(const struct unhang_rank_info *rank);
+unhang_status unhang_once(const char *key,
+                          unhang_hook_fn init,
+                          void *context,
+                          int64_t timeout_ms);
+unhang_status unhang_once_begin(const char *key,
+                                int64_t timeout_ms,
+                                struct unhang_once_claim **claim);
+void unhang_once_end(struct unhang_once_claim *claim,
+                     int32_t done);
+unhang_status unhang_once_forget(const char *key);
+unhang_status unhang_progress_new(const struct unhang_progress_options *options,
+                                  struct unhang_progress **progress);
+int32_t unhang_progress_add(struct unhang_progress *progress, uint64_t count);
+uint64_t unhang_progress_count(struct unhang_progress *progress);
+int32_t unhang_progress_is_shown(struct unhang_progress *progress);
+unhang_status unhang_progress_set_count(struct unhang_progress *progress, uint64_t count);
+unhang_status unhang_progress_set_total(struct unhang_progress *progress, uint64_t total);
+unhang_status unhang_progress_set_label(struct unhang_progress *progress, const char *label);
+unhang_status unhang_progress_set_note(struct unhang_progress *progress, const char *note);
+unhang_status unhang_progress_reset(struct unhang_progress *progress);
+unhang_status unhang_progress_refresh(struct unhang_progress *progress);
+unhang_status unhang_progress_hide(struct unhang_progress *progress);
+unhang_status unhang_progress_read(struct unhang_progress *progress,
+                                   char *buffer,
+                                   size_t capacity,
+                                   size_t *length);
+void unhang_progress_close(struct unhang_progress *progress);
+void unhang_progress_free(struct unhang_progress *progress);
+unhang_status unhang_progress_print(const char *message);
+unhang_status unhang_progress_pause(void);
+unhang_status unhang_progress_resume(void);
 unhang_status unhang_cuda_device_count(int32_t *count);
 unhang_status unhang_feed_new(int32_t device,
                               size_t slot_bytes,
