@@ -1,0 +1,175 @@
+// The guard for an MPI job, with Open MPI or MPICH at any thread level. MPI_Finalize is called only
+// after success, MPI_Abort only once no rank holds the exit, and both only on the caller's thread.
+#pragma once
+
+#include <mpi.h>
+
+#include <cstdio>
+#include <memory>
+#include <thread>
+
+#include <unhang.hpp>
+#include <unhang/detail/mpi_cards.hpp>
+
+namespace unhang {
+namespace detail {
+
+/// The MPI side of one guard. The guard's hooks and its rendezvous share it.
+class MpiJob {
+ public:
+  MpiJob(MPI_Comm comm, const Rank& rank) : cards(comm, *rank.world_size) {}
+
+  void finalize() {
+    if (has_failed || !may_call_mpi()) return;
+    cards.complete();
+    const int code = MPI_Finalize();
+    // The work is done, and a program without the guard would not have looked at this.
+    if (code != MPI_SUCCESS) {
+      unhang_progress_print(
+          ("unhang: MPI_Finalize returned error " + std::to_string(code)).c_str());
+    }
+  }
+
+  /// The first rank to get here sets the job's status, so all give the same one.
+  void abort() const {
+    if (!may_call_mpi()) return;
+    std::fflush(nullptr);
+    MPI_Abort(MPI_COMM_WORLD, UNHANG_EXIT_FAILED);
+  }
+
+  MpiCards cards;
+  /// A disabled guard runs `clean` after a failure too, where MPI_Finalize would hang.
+  bool has_failed = false;
+
+ private:
+  /// exit() and std::terminate bring the hooks to any thread.
+  bool may_call_mpi() const { return std::this_thread::get_id() == owner_ && !mpi_is_finalized(); }
+
+  const std::thread::id owner_ = std::this_thread::get_id();
+};
+
+inline std::atomic<bool> is_inside_mpi_run{false};
+
+/// Marks the outermost mpi::run, and ends its use of this thread.
+class MpiScope {
+ public:
+  explicit MpiScope(std::shared_ptr<MpiJob> job) : job_(std::move(job)) {
+    is_inside_mpi_run = true;
+  }
+  MpiScope(const MpiScope&) = delete;
+  MpiScope& operator=(const MpiScope&) = delete;
+  ~MpiScope() {
+    is_inside_mpi_run = false;
+    pending_errand = nullptr;
+    // A collective cannot be cancelled, so its buffers have to outlive everything.
+    if (job_->cards.is_lent_to_mpi()) kept_for_mpi = new (std::nothrow) auto(job_);
+  }
+
+ private:
+  [[gnu::used]] static inline std::shared_ptr<MpiJob>* kept_for_mpi = nullptr;
+  std::shared_ptr<MpiJob> job_;
+};
+
+/// Runs the user's hook and then MPI's, which an exception from the first must not prevent.
+inline void abort_after(const std::function<void()>& hook, const MpiJob& job) {
+  try {
+    if (hook) hook();
+  } catch (...) {
+    print_failure(std::current_exception());
+  }
+  job.abort();
+}
+
+inline GuardOptions with_mpi(GuardOptions options, const std::shared_ptr<MpiJob>& job) {
+  options.clean = [job, hook = std::move(options.clean)] {
+    if (hook && !job->has_failed) hook();
+    job->finalize();
+  };
+  options.abort = [job, hook = std::move(options.abort)] { abort_after(hook, *job); };
+  if (options.rendezvous || !options.rendezvous_directory.empty()) return options;
+
+  const std::chrono::milliseconds patience(
+      std::min<std::int64_t>(options.join.value_or(forever).milliseconds(), 2000));
+  options.rendezvous = Rendezvous{[job, patience](const std::string& card) {
+                                    job->cards.start(card);
+                                    if (!card.empty()) job->cards.wait_briefly(patience);
+                                  },
+                                  [job](int rank) { return job->cards.lookup(rank); }};
+  return options;
+}
+
+}  // namespace detail
+
+namespace mpi {
+
+/// This process's place in `comm`. The local rank is the launcher's, where that can be trusted.
+inline Rank rank(MPI_Comm comm) {
+  int is_initialized = 0;
+  MPI_Initialized(&is_initialized);
+  if (is_initialized == 0 || detail::mpi_is_finalized()) {
+    throw Error(UNHANG_INVALID, "MPI is not running; call MPI_Init first, and MPI_Finalize never");
+  }
+  if (comm == MPI_COMM_NULL) {
+    throw Error(UNHANG_INVALID, "the communicator is MPI_COMM_NULL; pass MPI_COMM_WORLD");
+  }
+  int number = 0;
+  int size = 1;
+  MPI_Comm_rank(comm, &number);
+  MPI_Comm_size(comm, &size);
+  Rank place{number, size};
+  auto launched = detail::sized<unhang_rank_info>();
+  if (unhang_rank_detect(&launched) == UNHANG_OK && launched.rank == number &&
+      launched.world_size == size && launched.local_rank != UNHANG_UNKNOWN) {
+    place.local_rank = launched.local_rank;
+  }
+  return place;
+}
+
+/// `unhang::run` for an MPI job. Every rank of `comm` calls it after MPI_Init, as it would a
+/// collective, and `comm` must outlive the call.
+///
+/// After success it runs `options.clean`, then MPI_Finalize, and returns 0. After a failure it runs
+/// `options.on_failure` and `options.abort`, then MPI_Abort with UNHANG_EXIT_FAILED, which does not
+/// return. Where MPI cannot be aborted, it returns what `unhang::run` does. Inside another
+/// `mpi::run` it leaves MPI to that one.
+template <class Body>
+[[nodiscard]] int run(MPI_Comm comm, GuardOptions options, Body body) {
+  if (detail::is_inside_mpi_run) return unhang::run(options, std::move(body));
+
+  std::shared_ptr<detail::MpiJob> job;
+  std::optional<detail::MpiScope> scope;
+  std::optional<Guard> guard;
+  try {
+    const Rank place = rank(comm);
+    const bool meets_over_mpi = !options.rendezvous && options.rendezvous_directory.empty();
+    options.rank = place;
+    job = std::make_shared<detail::MpiJob>(comm, place);
+    scope.emplace(job);
+    guard.emplace(detail::with_mpi(std::move(options), job));
+    // The other ranks count on this collective even if this one has no card to give.
+    if (meets_over_mpi) job->cards.start("");
+  } catch (...) {
+    const int status = detail::print_failure(std::current_exception());
+    if (job) job->abort();
+    return status;
+  }
+
+  auto watched = [&](Guard& active) {
+    // Not a catch: that would keep the exception from being reported before it unwinds.
+    struct Verdict {
+      bool& has_failed;
+      int status = UNHANG_EXIT_FAILED;
+      ~Verdict() { has_failed = status != 0; }
+    } verdict{job->has_failed};
+    return verdict.status = detail::status_of(body, active);
+  };
+  return detail::run_body(*guard, watched);
+}
+
+template <class Body>
+[[nodiscard]] int run(MPI_Comm comm, Body body) {
+  return run(comm, GuardOptions{}, std::move(body));
+}
+
+}  // namespace mpi
+}  // namespace unhang
