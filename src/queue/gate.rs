@@ -106,10 +106,7 @@ impl Gate {
         let reason = failure.or(reasons.cancel.as_ref()).or(reasons.end.as_ref());
         let reason = reason.cloned().unwrap_or(super::CLOSED);
         drop(reasons);
-        if reason.status() == Status::Cancelled {
-            exit::hold_main_thread();
-        }
-        reason
+        exit::deliver(reason)
     }
 
     /// Takes the failure out, as it may carry an object of the user's.

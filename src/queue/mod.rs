@@ -263,6 +263,11 @@ impl<T> Consumer<T> {
         self.0.cancel()
     }
 
+    pub(crate) fn canceller(&self) -> impl FnOnce() + Send + use<T> {
+        let gate = self.0.channel().map(|channel| channel.gate.clone());
+        move || gate.into_iter().for_each(|gate| gate.cancel(&CANCELLED))
+    }
+
     /// How many items are queued.
     pub fn len(&self) -> usize {
         self.0.channel().map_or(0, Channel::len)

@@ -7,9 +7,9 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::Thread;
-use crate::Result;
 use crate::os::fork::Origin;
 use crate::sync::{clean_up, contain};
+use crate::{Error, Result, Status};
 
 /// Code that runs on each thread of a pool or a prefetcher, around its work.
 pub trait ThreadHooks: Send + Sync + 'static {
@@ -39,6 +39,9 @@ pub(crate) type Hooks = Option<Arc<dyn ThreadHooks>>;
 pub(crate) fn shares_a_lock(hooks: &Hooks) -> bool {
     hooks.as_ref().is_some_and(|hooks| hooks.shares_a_lock())
 }
+
+/// What waiters get for work that was abandoned.
+pub(crate) const ABANDONED: Error = Error::fixed(Status::Cancelled, "its callback has called exit");
 
 /// Something that a thread runs user code for.
 pub(crate) trait Work: Send + Sync {
@@ -176,4 +179,9 @@ impl Drop for Rest {
             with(|local| local.is_resting = false);
         }
     }
+}
+
+/// A number that no other running thread has, the library's or not.
+pub(crate) fn token() -> usize {
+    LOCAL.with(|local| std::ptr::from_ref(local).addr())
 }

@@ -40,6 +40,14 @@ pub(crate) fn hold_main_thread() {
     }
 }
 
+/// `error`, for a wait to return.
+pub(crate) fn deliver(error: Error) -> Error {
+    if error.status() == Status::Cancelled {
+        hold_main_thread();
+    }
+    error
+}
+
 extern "C" fn handler() {
     clean_up(|| {
         let exit = EXIT.get();

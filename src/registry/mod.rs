@@ -104,7 +104,7 @@ impl Listing {
         let entry = Arc::new(Entry {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             kind,
-            name: if name.is_empty() { kind.name() } else { name }.to_owned(),
+            name: kind.name_unless(name).to_owned(),
             born: Instant::now(),
             object,
         });

@@ -58,6 +58,11 @@ impl Kind {
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize - 1].to_str().unwrap_or_default()
     }
+
+    /// `given`, or this kind's name if that is empty.
+    pub(crate) fn name_unless(self, given: &str) -> &str {
+        if given.is_empty() { self.name() } else { given }
+    }
 }
 
 impl State {

@@ -1,0 +1,378 @@
+//! A map as its consumer and the registry see it: how it is made, read and stopped.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::CachePadded;
+
+use super::Pool;
+use super::mapping::{Mapping, Signals};
+use super::state::{self, Kit, MapState, Role};
+use super::window::Window;
+use crate::os::fork::Origin;
+use crate::prefetch::Source;
+use crate::queue::{self, Release};
+use crate::registry::current::{self, Hooks};
+use crate::registry::{Kind, Listed, Listing, State, Stats, Thread, ThreadHooks, exit, threads};
+use crate::sync::{Mutex, lock};
+use crate::{Deadline, Error, Result, Status};
+
+const CANCELLED: Error = Error::fixed(Status::Cancelled, "the map was cancelled");
+
+/// How long a thread that waits for a map to stop leaves the cleaning up to the pool's workers.
+const WORKERS_FIRST: Duration = Duration::from_millis(10);
+
+/// How to make a map.
+///
+/// ```
+/// use unhang::pool::{MapOptions, Pool};
+/// use unhang::prefetch::Source;
+///
+/// let pool = Pool::new(2)?;
+/// let options = MapOptions::new().unordered(true).in_flight(4);
+/// let lengths = options.start(&pool, Source::new(["a", "bc"]), |text| Ok(text.len()))?;
+/// assert_eq!(lengths.sum::<Result<usize, _>>()?, 3);
+/// # Ok::<(), unhang::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct MapOptions {
+    pub(crate) in_flight: Option<usize>,
+    pub(crate) name: String,
+    pub(crate) is_unordered: bool,
+    pub(crate) has_source_thread: bool,
+    pub(crate) source_hooks: Hooks,
+    pub(crate) stop_timeout: Option<Duration>,
+}
+
+impl MapOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most items that are taken from the source and not yet consumed. By default twice the
+    /// workers, and at least 16.
+    pub fn in_flight(mut self, items: usize) -> Self {
+        self.in_flight = Some(items);
+        self
+    }
+
+    /// Its name in the census.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// Whether results come as they are completed, and not in the source's order.
+    pub fn unordered(mut self, is_unordered: bool) -> Self {
+        self.is_unordered = is_unordered;
+        self
+    }
+
+    /// Whether the source gets a thread of its own. Otherwise the workers take turns at it, and a
+    /// source that blocks holds one of them.
+    pub fn source_thread(mut self, has_one: bool) -> Self {
+        self.has_source_thread = has_one;
+        self
+    }
+
+    /// Gives the source a thread of its own, with code to run on it.
+    pub fn source_hooks(mut self, hooks: impl ThreadHooks) -> Self {
+        self.source_hooks = Some(Arc::new(hooks));
+        self.source_thread(true)
+    }
+
+    /// How long dropping it waits for work that is under way: 1 s by default. Zero only signals.
+    pub fn stop_timeout(mut self, timeout: Duration) -> Self {
+        self.stop_timeout = Some(timeout);
+        self
+    }
+
+    /// Starts to map `apply` over `source`. The map keeps the pool's threads alive.
+    pub fn start<I: Send + 'static, O: Send + 'static>(
+        self,
+        pool: &Pool,
+        source: Source<I>,
+        apply: impl Fn(I) -> Result<O> + Send + Sync + 'static,
+    ) -> Result<Map<O>> {
+        self.start_with(pool, source, Box::new(apply), Release::DROP)
+    }
+
+    pub(crate) fn start_with<I: Send + 'static, O: Send + 'static>(
+        self,
+        pool: &Pool,
+        source: Source<I>,
+        apply: Box<dyn Fn(I) -> Result<O> + Send + Sync>,
+        release: Release<O>,
+    ) -> Result<Map<O>> {
+        let workers = pool.workers()?;
+        let usual = queue::DEFAULT_CAPACITY.max(2 * workers.count);
+        let limit = queue::at_least_one(self.in_flight.unwrap_or(usual), "in_flight")?;
+        let state = MapState::new(Window::new(limit, !self.is_unordered));
+        let mapping = Arc::new_cyclic(|own| Mapping {
+            own: own.clone(),
+            pool: workers.clone(),
+            interrupt: source.interrupt.clone(),
+            reader: OnceLock::new(),
+            state: CachePadded::new(Mutex::new(state)),
+            signals: Signals::default(),
+        });
+        exit::arm();
+        workers.add_map(&mapping)?;
+        let listing = Arc::new(Listing::new(Kind::Map, &self.name, mapping.clone()));
+        lock(&mapping.state).kit = Some(Arc::new(Kit {
+            apply,
+            release_input: source.release.clone(),
+            release_output: release.clone(),
+            _listed_while_it_lives: listing.clone(),
+        }));
+        if self.has_source_thread {
+            start_reader(&mapping, listing.name(), source, self.source_hooks)?;
+        } else {
+            mapping.update(|state| state.idle_source = Some(Box::new(source)));
+        }
+        Ok(Map {
+            outlet: mapping,
+            release,
+            listing,
+            stop_timeout: self.stop_timeout.unwrap_or(threads::STOP_TIMEOUT),
+            origin: Origin::current(),
+        })
+    }
+}
+
+fn start_reader<I: Send + 'static, O: Send + 'static>(
+    mapping: &Arc<Mapping<I, O>>,
+    name: &str,
+    source: Source<I>,
+    hooks: Hooks,
+) -> Result<()> {
+    let own = mapping.clone();
+    let thread = Thread::spawn(&format!("{name}-source"), move || {
+        current::run_with_hooks(hooks, 0, |started| own.read_ahead(source, started));
+    });
+    let thread = thread.inspect_err(|_| {
+        mapping.update(|state| state.is_source_closed = true);
+        mapping.lend_a_hand(Role::Cleaner);
+    })?;
+    let thread = mapping.reader.get_or_init(|| thread);
+    if mapping.has(state::CANCELLED) {
+        thread.note_told_to_stop();
+    }
+    Ok(())
+}
+
+/// A map without the type of its inputs.
+trait Outlet<O>: Listed {
+    fn get(&self, timeout: Duration) -> Result<O>;
+
+    /// Waits until it has finished and its threads are gone, or returns those that hold that up.
+    fn join(&self, deadline: Deadline) -> Result<(), Vec<Thread>>;
+
+    fn cancelled_at(&self) -> Option<Instant>;
+
+    /// Takes what no consumer will get, after a cancellation.
+    fn abandon_results(&self) -> Vec<Result<O>>;
+}
+
+impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
+    fn take(&self) -> Option<Result<O>> {
+        let taken = self.has(state::RESULT).then(|| {
+            self.update(|state| match &state.cancelled {
+                Some((reason, _)) => Some(Err(reason.clone())),
+                None => state.window.take(),
+            })
+        });
+        Some(taken??.map_err(exit::deliver))
+    }
+
+    /// A worker's wait for its own pool's map, which may have no other worker to count on.
+    fn wait_or_help(&self, deadline: Deadline) -> bool {
+        let (help, has_result) = (&self.signals.help, || self.has(state::RESULT));
+        if !self.has(state::STALLED) {
+            return help.wait(
+                deadline,
+                || self.has(state::RESULT | state::STALLED),
+                || None,
+            );
+        }
+        match self.pool.deference(deadline) {
+            Some(soon) => help.wait(soon, has_result, || None) || !deadline.has_passed(),
+            None => {
+                self.lend_a_hand(Role::Helper);
+                true
+            }
+        }
+    }
+
+    fn visiting_threads(&self) -> Vec<Thread> {
+        let state = lock(&self.state);
+        let visitors = state.visitors.iter().filter_map(|it| it.thread.as_ref());
+        let reader = self.reader.get().filter(|reader| reader.is_running());
+        visitors.chain(reader).cloned().collect()
+    }
+}
+
+impl<I: Send + 'static, O: Send + 'static> Outlet<O> for Mapping<I, O> {
+    fn get(&self, timeout: Duration) -> Result<O> {
+        if let Some(result) = self.take() {
+            return result;
+        }
+        let (deadline, helps) = (Deadline::after(timeout), self.pool.is_own_thread());
+        let has_result = || self.has(state::RESULT);
+        while match helps {
+            true => self.wait_or_help(deadline),
+            false => (self.signals.result).wait(deadline, has_result, || self.rival(false)),
+        } {
+            if let Some(result) = self.take() {
+                return result;
+            }
+        }
+        Err(queue::EMPTY)
+    }
+
+    fn join(&self, deadline: Deadline) -> Result<(), Vec<Thread>> {
+        let token = current::token();
+        let is_inside = (lock(&self.state).visitors.iter()).any(|it| it.token == token);
+        if is_inside || self.reader.get().is_some_and(Thread::is_current) {
+            return Ok(());
+        }
+        let (finished, is_finished) = (&self.signals.finished, || self.has(state::FINISHED));
+        let soon = deadline.min(Deadline::after(WORKERS_FIRST));
+        if !finished.sleep(soon, is_finished) && deadline != Deadline::Now {
+            self.lend_a_hand(Role::Cleaner);
+        }
+        if !finished.sleep(deadline, is_finished) {
+            return Err(self.visiting_threads());
+        }
+        let mut left = threads::not_joined(self.reader.get(), deadline);
+        // This map may have been all that kept a closed pool's threads.
+        let pool = &self.pool;
+        if pool.has_dismissed_workers() && !pool.has_jobs() && !pool.is_own_thread() {
+            left.extend(pool.join(deadline));
+        }
+        left.is_empty().then_some(()).ok_or(left)
+    }
+
+    fn cancelled_at(&self) -> Option<Instant> {
+        lock(&self.state).cancelled.as_ref().map(|(_, at)| *at)
+    }
+
+    fn abandon_results(&self) -> Vec<Result<O>> {
+        self.update(|state| {
+            state.has_consumer = false;
+            let mut results = state.window.take_results();
+            // It may be a failure, with an object of the user's.
+            let reason = state.cancelled.as_mut().map(|(reason, _)| reason);
+            results.extend(reason.map(|reason| Err(std::mem::replace(reason, CANCELLED))));
+            results
+        })
+    }
+}
+
+impl<I: Send + 'static, O: Send + 'static> Listed for Mapping<I, O> {
+    fn describe(&self, stats: &mut Stats) {
+        let is_stuck = self.visiting_threads().iter().any(Thread::is_stuck);
+        stats.threads = self.reader.get().is_some_and(Thread::is_running).into();
+        stats.consumer_wait = self.signals.result.waited() + self.signals.help.waited();
+        let state = lock(&self.state);
+        let reason = state.cancelled.as_ref().map(|(reason, _)| reason);
+        stats.state = match reason.or(state.window.first_failure()).map(Error::status) {
+            _ if is_stuck => State::Stuck,
+            Some(Status::Cancelled) => State::Cancelled,
+            Some(_) => State::Failed,
+            None if state.is_source_closed => State::Closed,
+            None => State::Running,
+        };
+        stats.capacity = state.window.limit as u64;
+        (stats.produced, stats.consumed) = (state.window.applied, state.window.consumed);
+        stats.queued = (stats.produced - stats.consumed) * u64::from(state.has_consumer);
+        stats.producer_wait = state.time_full();
+    }
+
+    fn cancel(&self, reason: &Error) {
+        self.cancel_with(reason);
+    }
+
+    fn is_read_ahead(&self) -> bool {
+        true
+    }
+
+    fn wait_if_stopping(&self, deadline: Deadline) -> Vec<Thread> {
+        let left = self
+            .has(state::CANCELLED)
+            .then(|| self.join(deadline).err());
+        left.flatten().unwrap_or_default()
+    }
+}
+
+/// A function that is being mapped over a source. Dropping it stops that.
+///
+/// An error or a panic, in the function or in the source, comes after the results before it.
+pub struct Map<O> {
+    outlet: Arc<dyn Outlet<O>>,
+    release: Release<O>,
+    listing: Arc<Listing>,
+    stop_timeout: Duration,
+    origin: Origin,
+}
+
+impl<O> Map<O> {
+    /// Waits for a result. After the last one it gives [`Status::Closed`], or the failure.
+    ///
+    /// A worker of the same pool does the work itself if no other is free, so maps may nest.
+    pub fn get(&self) -> Result<O> {
+        self.get_timeout(Duration::MAX)
+    }
+
+    /// As [`Map::get`], but gives up with [`Status::Timeout`]. Zero tries once.
+    pub fn get_timeout(&self, timeout: Duration) -> Result<O> {
+        self.origin.check()?;
+        self.outlet.get(timeout)
+    }
+
+    /// Wakes every waiter with [`Status::Cancelled`], and interrupts the source. It only signals.
+    pub fn cancel(&self) -> Result<()> {
+        self.origin.check().map(|()| self.outlet.cancel(&CANCELLED))
+    }
+
+    /// Waits until the source is closed and no thread is at work for the map. From the map's own
+    /// source or function it returns at once.
+    pub fn wait(&self, timeout: Duration) -> Result<()> {
+        self.origin.check()?;
+        let deadline = Deadline::after(timeout);
+        self.outlet.join(deadline).or_else(|left| {
+            if self.outlet.cancelled_at().is_some() {
+                threads::verdict(left, deadline)?;
+            }
+            let message = format!("map {:?} has not stopped yet", self.listing.name());
+            Err(Error::new(Status::Timeout, message))
+        })
+    }
+
+    /// Its line of the census.
+    pub fn stats(&self) -> Result<Stats> {
+        self.listing.stats()
+    }
+}
+
+impl<O> Iterator for Map<O> {
+    type Item = Result<O>;
+
+    fn next(&mut self) -> Option<Result<O>> {
+        queue::until_closed(self.get())
+    }
+}
+
+impl<O> Drop for Map<O> {
+    fn drop(&mut self) {
+        if self.cancel().is_err() {
+            return std::mem::forget((self.outlet.clone(), self.listing.clone()));
+        }
+        let results = self.outlet.abandon_results().into_iter().flatten();
+        results.for_each(|result| self.release.release(result));
+        threads::wait_or_report(self.stop_timeout, self.outlet.cancelled_at(), |deadline| {
+            self.outlet.join(deadline).err().unwrap_or_default()
+        });
+    }
+}

@@ -1,0 +1,324 @@
+//! Drives a map on its pool's threads. A map holds a worker only while it has work for one, and a
+//! result is published before the same worker goes back to a source that may block.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
+
+use crossbeam_utils::CachePadded;
+
+use super::state::{self, BUSY, Kit, MapState, Role, Step, Visitor};
+use super::workers::{Task, Workers};
+use crate::prefetch::{Interrupt, Source};
+use crate::queue::CLOSED;
+use crate::registry::Thread;
+use crate::registry::current::{self, Doing, Rest, Work};
+use crate::sync::{AtomicUsize, Event, Mutex, clean_up, contain, lock};
+use crate::{Deadline, Error, Result};
+
+pub(super) struct Mapping<I, O> {
+    pub(super) own: Weak<Self>,
+    pub(super) pool: Arc<Workers>,
+    pub(super) interrupt: Arc<Interrupt>,
+    pub(super) reader: OnceLock<Thread>,
+    pub(super) state: CachePadded<Mutex<MapState<I, O>>>,
+    pub(super) signals: Signals,
+}
+
+#[derive(Default)]
+pub(super) struct Signals {
+    /// The state in brief, written under its lock.
+    summary: CachePadded<AtomicUsize>,
+    pub(super) result: Event,
+    pub(super) room: Event,
+    /// For helpers: a result, or work that only they can do.
+    pub(super) help: Event,
+    pub(super) finished: Event,
+    /// Workers only spin here. They sleep in the pool.
+    work: Event,
+}
+
+impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
+    #[inline]
+    pub(super) fn has(&self, bits: usize) -> bool {
+        self.signals.summary.load(SeqCst) & bits != 0
+    }
+
+    /// The map's progress, while some other thread runs under the lock that they all share.
+    pub(super) fn rival(&self, counts_consumer: bool) -> Option<u64> {
+        let summary = self.signals.summary.load(Relaxed);
+        let consumes = || counts_consumer && !self.signals.result.has_waiters();
+        let is_rival = self.pool.shares_a_lock && (summary & BUSY != 0 || consumes());
+        is_rival.then_some(summary as u64)
+    }
+
+    /// Changes the state, and wakes or calls whoever can now go on. `change` runs no user code.
+    #[inline]
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut MapState<I, O>) -> T) -> T {
+        let mut state = lock(&self.state);
+        let value = change(&mut state);
+        let calls_worker = state.calls_worker(self.pool.count);
+        let mut summary = state.summary();
+        state.count_time_full(summary);
+        if self.pool.shares_a_lock {
+            summary |= state.progress() << state::PROGRESS_SHIFT;
+        }
+        let before = self.signals.summary.load(Relaxed);
+        if summary != before {
+            self.signals.summary.store(summary, SeqCst);
+        }
+        drop(state);
+        self.announce(summary & !before, calls_worker);
+        value
+    }
+
+    fn announce(&self, new_bits: usize, calls_worker: bool) {
+        let signals = &self.signals;
+        for (bits, event) in [
+            (state::RESULT, &signals.result),
+            (state::ROOM, &signals.room),
+            (state::RESULT | state::STALLED, &signals.help),
+            (state::FINISHED, &signals.finished),
+        ] {
+            if new_bits & bits != 0 {
+                event.notify_all();
+            }
+        }
+        if calls_worker && let Some(own) = self.own.upgrade() {
+            self.pool.call_worker(own);
+        }
+    }
+
+    pub(super) fn cancel_with(&self, reason: &Error) {
+        self.update(|state| {
+            if state.cancelled.is_none() {
+                let first = state.window.first_failure().unwrap_or(reason);
+                state.cancelled = Some((first.clone(), Instant::now()));
+            }
+        });
+        self.reader.get().inspect(|own| own.note_told_to_stop());
+        self.interrupt.fire();
+    }
+
+    /// Runs `body` with the user's code, unless that is gone. The last to leave finishes the map.
+    fn visit(
+        &self,
+        role: Role,
+        rest: &mut Option<Rest>,
+        body: impl FnOnce(&Kit<I, O>, &mut Option<Rest>),
+    ) {
+        let (token, thread) = (current::token(), current::thread());
+        let mut state = lock(&self.state);
+        let (Some(kit), Some(own)) = (state.kit.clone(), self.own.upgrade()) else {
+            return;
+        };
+        state.has_called &= role != Role::Worker;
+        // A new worker counts as lingering, so that it calls no other before it has looked.
+        state.lingering += usize::from(role == Role::Worker);
+        state.visitors.push(Visitor {
+            token,
+            role,
+            thread: thread.clone(),
+        });
+        drop(state);
+        let _doing = Doing::begin(own);
+        body(&kit, rest);
+        drop(kit);
+        self.leave(token, rest);
+        thread.inspect(|own| own.note_unstuck());
+    }
+
+    fn leave(&self, token: usize, rest: &mut Option<Rest>) {
+        let sign_out = |state: &mut MapState<I, O>| {
+            let place = state.visitors.iter().rposition(|it| it.token == token);
+            place.map(|place| state.visitors.remove(place));
+        };
+        let kit = self.update(|state| {
+            let is_last = state.is_spent() && state.visitors.len() == 1;
+            if !is_last {
+                sign_out(state);
+            }
+            state.kit.take_if(|_| is_last)
+        });
+        if let Some(kit) = kit {
+            *rest = None;
+            clean_up(|| drop(kit));
+            self.pool.remove_map(self);
+            self.update(|state| {
+                sign_out(state);
+                state.is_finished = true;
+            });
+        }
+    }
+
+    /// Does what a helper or a cleaner may do now.
+    pub(super) fn lend_a_hand(&self, role: Role) {
+        self.visit(role, &mut None, |kit, _| {
+            let mut step = self.update(|state| state.claim(role));
+            while let Some(now) = step {
+                step = self.perform(now, kit, |state| state.claim(Role::Cleaner));
+            }
+        });
+    }
+
+    /// A worker's stay. It ends when the work runs out, or other tasks wait in the pool.
+    fn work(&self, kit: &Kit<I, O>, rest: &mut Option<Rest>) {
+        let has_other_tasks = |state: &MapState<I, O>| self.pool.queued() > state.has_called.into();
+        let mut may_linger = true;
+        loop {
+            let mut lingers = false;
+            let mut step = self.update(|state| {
+                let step = state.claim(Role::Worker);
+                lingers = step.is_none() && may_linger && !has_other_tasks(state);
+                state.lingering -= usize::from(!lingers);
+                step
+            });
+            while let Some(now) = step {
+                *rest = None;
+                step = self.perform(now, kit, |state| {
+                    let gives_way = has_other_tasks(state);
+                    let step = state.claim(if gives_way {
+                        Role::Cleaner
+                    } else {
+                        Role::Worker
+                    });
+                    lingers = step.is_none() && !gives_way;
+                    state.lingering += usize::from(lingers);
+                    step
+                });
+            }
+            if !lingers {
+                return;
+            }
+            may_linger = self.linger(rest);
+        }
+    }
+
+    /// Spins briefly for more work, and returns whether that is worth doing again.
+    fn linger(&self, rest: &mut Option<Rest>) -> bool {
+        if self.has(state::OVER) {
+            return false;
+        }
+        rest.get_or_insert_with(Rest::begin);
+        let queued = self.pool.queued();
+        let ready = || self.has(state::WORK | state::OVER) || self.pool.queued() > queued;
+        self.signals.work.spin(ready, || self.rival(true))
+    }
+
+    /// Runs one step, and records it under the same lock in which `next` picks the one after.
+    #[inline]
+    fn perform(
+        &self,
+        step: Step<I>,
+        kit: &Kit<I, O>,
+        next: impl FnOnce(&mut MapState<I, O>) -> Option<Step<I>>,
+    ) -> Option<Step<I>> {
+        match step {
+            Step::Read(mut source) => match source.read() {
+                Ok(Some(input)) => {
+                    return self.update(|state| {
+                        (state.idle_source, state.is_reading) = (Some(source), false);
+                        state.window.add(input);
+                        // Whoever read an input applies it, whatever else is waiting.
+                        state.claim_input()
+                    });
+                }
+                ended => self.close(*source, ended.err()),
+            },
+            Step::Apply(number, input) => {
+                let mut result = Some(contain(|| (kit.apply)(input)));
+                let has_failed = matches!(result, Some(Err(_)));
+                let step = self.update(|state| {
+                    let wanted = result.take_if(|_| state.has_consumer)?;
+                    state.window.finish(number, wanted);
+                    next(state)
+                });
+                if has_failed {
+                    self.interrupt.fire();
+                }
+                let Some(unwanted) = result else { return step };
+                unwanted
+                    .into_iter()
+                    .for_each(|it| kit.release_output.release(it));
+                // The map was dropped, so only cleaning up is left.
+                return self.update(|state| state.claim(Role::Cleaner));
+            }
+            Step::Close(source) => self.close(*source, None),
+            Step::Discard(inputs) => inputs
+                .into_iter()
+                .for_each(|it| kit.release_input.release(it)),
+        }
+        self.update(next)
+    }
+
+    /// A failure goes out before the close, which may hang. A clean end goes out after it.
+    fn close(&self, source: Source<I>, failure: Option<Error>) {
+        let end = |state: &mut MapState<I, O>, how: &Error| {
+            state.is_reading = false;
+            if state.has_consumer {
+                state.window.end(how);
+            }
+        };
+        failure.inspect(|failure| self.update(|state| end(state, failure)));
+        let how = source.close().err().unwrap_or(CLOSED);
+        self.update(|state| {
+            end(state, &how);
+            state.is_source_closed = true;
+        });
+    }
+
+    /// The life of the source's own thread.
+    pub(super) fn read_ahead(&self, mut source: Source<I>, started: Result<()>) {
+        self.visit(Role::Reader, &mut None, |_, _| {
+            let failure = started.and_then(|()| self.read_while_wanted(&mut source));
+            self.close(source, failure.err());
+        });
+    }
+
+    fn read_while_wanted(&self, source: &mut Source<I>) -> Result<()> {
+        let mut input = None;
+        loop {
+            let (is_stopped, has_room) = self.update(|state| {
+                input.take().into_iter().for_each(|it| state.window.add(it));
+                state.is_reading = !state.is_stopped() && state.window.has_room();
+                (state.is_stopped(), state.is_reading)
+            });
+            if is_stopped {
+                return Ok(());
+            } else if !has_room {
+                let ready = || self.has(state::ROOM);
+                self.signals
+                    .room
+                    .wait(Deadline::Never, ready, || self.rival(true));
+            } else if let Some(read) = source.read()? {
+                input = Some(read);
+            } else {
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl<I: Send + 'static, O: Send + 'static> Work for Mapping<I, O> {
+    fn is_cancelled(&self) -> bool {
+        self.has(state::CANCELLED)
+    }
+
+    fn abandon(&self) {
+        self.cancel_with(&current::ABANDONED);
+    }
+}
+
+impl<I: Send + 'static, O: Send + 'static> Task for Mapping<I, O> {
+    fn run(self: Arc<Self>, rest: &mut Option<Rest>) {
+        self.visit(Role::Worker, rest, |kit, rest| self.work(kit, rest));
+    }
+
+    fn stop(&self, reason: &Error) {
+        self.cancel_with(reason);
+    }
+
+    fn is_live(&self) -> bool {
+        !self.has(state::OVER)
+    }
+}

@@ -1,0 +1,128 @@
+//! The items that a map has in flight, with no threads and no locks: read, applied, then consumed.
+//! At most `limit` are in flight, and a failure keeps its place among the results.
+
+use std::collections::VecDeque;
+
+use crate::{Error, Result, Status};
+
+pub(super) struct Window<I, O> {
+    pub(super) limit: usize,
+    is_ordered: bool,
+    /// Read, and waiting for a worker.
+    inputs: VecDeque<I>,
+    /// In order, with a gap for each item that is being applied; or else as they were completed.
+    results: VecDeque<Option<Result<O>>>,
+    pub(super) read: u64,
+    pub(super) started: u64,
+    pub(super) applied: u64,
+    pub(super) consumed: u64,
+    /// How the source ended.
+    end: Option<Error>,
+    /// An item has failed, so no later one is wanted.
+    pub(super) is_halted: bool,
+}
+
+impl<I, O> Window<I, O> {
+    pub(super) fn new(limit: usize, is_ordered: bool) -> Self {
+        Self {
+            limit,
+            is_ordered,
+            inputs: VecDeque::new(),
+            results: VecDeque::new(),
+            read: 0,
+            started: 0,
+            applied: 0,
+            consumed: 0,
+            end: None,
+            is_halted: false,
+        }
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.read - self.consumed < self.limit as u64
+    }
+
+    pub(super) fn has_input(&self) -> bool {
+        !self.inputs.is_empty()
+    }
+
+    pub(super) fn is_applying(&self) -> bool {
+        self.applied < self.started
+    }
+
+    /// Whether the source has ended, and all that it gave has been applied.
+    pub(super) fn is_complete(&self) -> bool {
+        self.end.is_some() && self.applied == self.read
+    }
+
+    pub(super) fn add(&mut self, input: I) {
+        self.read += 1;
+        self.inputs.push_back(input);
+    }
+
+    /// The first end counts.
+    pub(super) fn end(&mut self, how: &Error) {
+        self.end.get_or_insert_with(|| how.clone());
+    }
+
+    /// The next input, and the number that its result must come back with.
+    pub(super) fn start(&mut self) -> Option<(u64, I)> {
+        let input = self.inputs.pop_front()?;
+        if self.is_ordered {
+            self.results.push_back(None);
+        }
+        self.started += 1;
+        Some((self.started - 1, input))
+    }
+
+    pub(super) fn finish(&mut self, number: u64, result: Result<O>) {
+        self.applied += 1;
+        self.is_halted |= result.is_err();
+        match self.is_ordered {
+            true => self.results[(number - self.consumed) as usize] = Some(result),
+            false => self.results.push_back(Some(result)),
+        }
+    }
+
+    pub(super) fn can_take(&self) -> bool {
+        self.results
+            .front()
+            .map_or_else(|| self.is_complete(), Option::is_some)
+    }
+
+    /// The next result or the end, if it is there. An error stays, for every later call.
+    pub(super) fn take(&mut self) -> Option<Result<O>> {
+        match self.results.front() {
+            Some(Some(Ok(_))) => {
+                self.consumed += 1;
+                self.results.pop_front()?
+            }
+            Some(Some(Err(failure))) => Some(Err(failure.clone())),
+            None if self.is_complete() => self.end.clone().map(Err),
+            _ => None,
+        }
+    }
+
+    pub(super) fn first_failure(&self) -> Option<&Error> {
+        let mut failures = self
+            .results
+            .iter()
+            .flatten()
+            .filter_map(|it| it.as_ref().err());
+        let of_source = self
+            .end
+            .as_ref()
+            .filter(|end| end.status() != Status::Closed);
+        failures.next().or(of_source)
+    }
+
+    pub(super) fn take_inputs(&mut self) -> VecDeque<I> {
+        std::mem::take(&mut self.inputs)
+    }
+
+    /// For when no consumer is left. [`Window::finish`] must not be called afterwards.
+    pub(super) fn take_results(&mut self) -> Vec<Result<O>> {
+        let results = std::mem::take(&mut self.results).into_iter().flatten();
+        results.chain(self.end.take().map(Err)).collect()
+    }
+}
