@@ -53,6 +53,17 @@
 #define UNHANG_QUEUE_SHARES_A_LOCK 8
 
 /**
+ * A flag of maps: results come as they are completed, and not in the source's order.
+ */
+#define UNHANG_MAP_UNORDERED 2
+
+/**
+ * A flag of maps: the source gets a thread of its own. Otherwise the workers take turns at it, and
+ * a source that blocks holds one of them.
+ */
+#define UNHANG_MAP_SOURCE_THREAD 4
+
+/**
  * A queue, until both its ends are freed.
  */
 #define UNHANG_KIND_QUEUE 1
@@ -197,9 +208,29 @@ typedef struct unhang_feed_batch unhang_feed_batch;
 typedef struct unhang_feed_slot unhang_feed_slot;
 
 /**
+ * A job that was submitted to a pool.
+ */
+typedef struct unhang_job unhang_job;
+
+/**
+ * A function that is being mapped over a source.
+ */
+typedef struct unhang_map unhang_map;
+
+/**
  * The right to initialise a key, from `unhang_once_begin`.
  */
 typedef struct unhang_once_claim unhang_once_claim;
+
+/**
+ * A pool of worker threads.
+ */
+typedef struct unhang_pool unhang_pool;
+
+/**
+ * A source that is being read ahead.
+ */
+typedef struct unhang_prefetch unhang_prefetch;
 
 /**
  * The end of a queue that items go into.
@@ -330,6 +361,237 @@ typedef struct unhang_stats {
 } unhang_stats;
 
 /**
+ * Sets `*item` and returns `UNHANG_OK`, returns `UNHANG_CLOSED` at the end of the epoch, or fails
+ * with `unhang_set_error`. Any other status is a failure too.
+ */
+typedef unhang_status (*unhang_next_fn)(void **item, void *context);
+
+/**
+ * A callback that returns `UNHANG_OK`, or fails with `return unhang_set_error("why");`.
+ */
+typedef unhang_status (*unhang_hook_fn)(void *context);
+
+/**
+ * Where a prefetcher or a map gets its items. Only `next` is required.
+ */
+typedef struct unhang_source {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * Gives the next item, which the library then owns. It never runs twice at once.
+   */
+  unhang_next_fn next;
+  /**
+   * Starts the next epoch and returns `UNHANG_OK`, or returns `UNHANG_CLOSED` if there is none.
+   * A map reads one epoch, and never calls it.
+   */
+  unhang_hook_fn restart;
+  /**
+   * Frees `next` from a blocking read, which may be just about to start. It runs at most once, on
+   * the thread that cancels, never during or after `close`, and must not block.
+   */
+  unhang_context_fn interrupt;
+  /**
+   * Runs once, after the last `next`, on the source's own thread where it has one.
+   */
+  unhang_context_fn close;
+  /**
+   * Releases each item that was read and will not be used, on any thread, also after `close`.
+   */
+  unhang_release_fn release;
+  /**
+   * Passed to each callback.
+   */
+  void *context;
+  /**
+   * Runs after all the others, on any thread.
+   */
+  unhang_context_fn release_context;
+} unhang_source;
+
+/**
+ * Runs first on a new thread. It returns `UNHANG_OK`, or fails with `unhang_set_error`.
+ */
+typedef unhang_status (*unhang_start_fn)(size_t worker_index, void *context);
+
+/**
+ * Runs last on a thread.
+ */
+typedef void (*unhang_stop_fn)(size_t worker_index, void *context);
+
+/**
+ * Code that runs on each thread of a pool or a prefetcher. Every callback is optional.
+ */
+typedef struct unhang_thread_hooks {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * Runs first. A failure breaks the pool or the prefetcher, and later results carry it.
+   */
+  unhang_start_fn start;
+  /**
+   * Runs last, if `start` succeeded.
+   */
+  unhang_stop_fn stop;
+  /**
+   * Runs before the thread spins or sleeps in the library, also inside a callback. Python lets go
+   * of the GIL here. Threads with this hook take turns with their consumer in runs of items.
+   */
+  unhang_context_fn before_wait;
+  /**
+   * Runs after each `before_wait`, before any other callback on that thread.
+   */
+  unhang_context_fn after_wait;
+  /**
+   * Passed to each callback, from several threads at once in a pool.
+   */
+  void *context;
+  /**
+   * Runs when the last thread has stopped, on any thread.
+   */
+  unhang_context_fn release_context;
+} unhang_thread_hooks;
+
+/**
+ * How to make a prefetcher.
+ */
+typedef struct unhang_prefetch_options {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * The most items that are queued: 16 by default, or `UNHANG_UNBOUNDED`. The thread holds at
+   * most one more.
+   */
+  size_t depth;
+  /**
+   * Its name, and its thread's.
+   */
+  const char *name;
+  /**
+   * Code to run on its thread.
+   */
+  const struct unhang_thread_hooks *hooks;
+  /**
+   * How long `unhang_prefetch_free` waits: 1 s by default. With `UNHANG_ZERO` it only signals,
+   * and reports nothing.
+   */
+  int64_t stop_timeout_ms;
+} unhang_prefetch_options;
+
+/**
+ * How far a prefetcher's consumer has come, which is what a checkpoint needs.
+ */
+typedef struct unhang_position {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * How many ends of epochs it has been given. A source without `restart` stays in epoch 0.
+   */
+  uint64_t epoch;
+  /**
+   * The items that it has been given since the last of those.
+   */
+  uint64_t consumed_in_epoch;
+  /**
+   * All the items that it has been given. What is only read ahead does not count.
+   */
+  uint64_t consumed;
+} unhang_position;
+
+/**
+ * How to make a pool.
+ */
+typedef struct unhang_pool_options {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * How many threads, at most 4096. By default, the cores that the process may use.
+   */
+  size_t workers;
+  /**
+   * Its name. Its threads are NAME-0, NAME-1 and so on.
+   */
+  const char *name;
+  /**
+   * Code to run on each of its threads.
+   */
+  const struct unhang_thread_hooks *hooks;
+  /**
+   * How long `unhang_pool_free` waits: 1 s by default. With `UNHANG_ZERO` it only closes the
+   * pool, and reports nothing.
+   */
+  int64_t stop_timeout_ms;
+  /**
+   * `UNHANG_CANCEL_ON_FAILURE`, or 0.
+   */
+  uint64_t flags;
+} unhang_pool_options;
+
+/**
+ * Sets `*output` and returns `UNHANG_OK`, or fails with `unhang_set_error`. It owns `input`
+ * whatever it returns.
+ */
+typedef unhang_status (*unhang_apply_fn)(void *input, void **output, void *context);
+
+/**
+ * How to make a map. Only `apply` is required.
+ */
+typedef struct unhang_map_options {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * Runs for each item, on several workers at once.
+   */
+  unhang_apply_fn apply;
+  /**
+   * Releases each output that no consumer will get, on any thread.
+   */
+  unhang_release_fn release;
+  /**
+   * Passed to `apply` and `release`.
+   */
+  void *context;
+  /**
+   * Runs when the map is freed and no `apply` is under way, on any thread.
+   */
+  unhang_context_fn release_context;
+  /**
+   * The most items that are taken from the source and not yet consumed. By default twice the
+   * workers, and at least 16.
+   */
+  size_t in_flight;
+  /**
+   * Its name in the census.
+   */
+  const char *name;
+  /**
+   * `UNHANG_MAP_UNORDERED`, `UNHANG_MAP_SOURCE_THREAD`, both or neither.
+   */
+  uint64_t flags;
+  /**
+   * Code to run on the source's thread. Without `UNHANG_MAP_SOURCE_THREAD` it is only released.
+   */
+  const struct unhang_thread_hooks *source_hooks;
+  /**
+   * How long `unhang_map_free` waits: 1 s by default. With `UNHANG_ZERO` it only signals, and
+   * reports nothing.
+   */
+  int64_t stop_timeout_ms;
+} unhang_map_options;
+
+/**
  * A process's place in its job. `unhang_rank_detect` fills one, and options take one.
  */
 typedef struct unhang_rank_info {
@@ -358,11 +620,6 @@ typedef struct unhang_rank_info {
    */
   char source[96];
 } unhang_rank_info;
-
-/**
- * A callback that returns `UNHANG_OK`, or fails with `return unhang_set_error("why");`.
- */
-typedef unhang_status (*unhang_hook_fn)(void *context);
 
 /**
  * The options of `unhang_progress_new`.
@@ -664,6 +921,183 @@ unhang_status unhang_consumer_stats(struct unhang_consumer *consumer, struct unh
  * Frees a consumer. The last one cancels the queue, and releases what is queued on this thread.
  */
 void unhang_consumer_free(struct unhang_consumer *consumer);
+
+/**
+ * Starts a thread that reads `source` ahead. The caller frees `*prefetch`.
+ *
+ * On `UNHANG_OK` it owns the contexts of the source and the hooks, and will close the source.
+ */
+unhang_status unhang_prefetch_new(const struct unhang_source *source,
+                                  const struct unhang_prefetch_options *options,
+                                  struct unhang_prefetch **prefetch);
+
+/**
+ * Waits for an item. On `UNHANG_OK` the caller owns `*item`; otherwise it is NULL.
+ *
+ * Otherwise: `UNHANG_CLOSED` once at the end of each epoch, and for ever after the last;
+ * `UNHANG_FAILED` for ever, after the items before the failure; `UNHANG_CANCELLED`;
+ * `UNHANG_TIMEOUT`. The end of an epoch advances the position's `epoch`, and the last end does not.
+ */
+unhang_status unhang_prefetch_next(struct unhang_prefetch *prefetch,
+                                   void **item,
+                                   int64_t timeout_ms);
+
+/**
+ * Fills `position`. It is exact while no `unhang_prefetch_next` is under way.
+ */
+unhang_status unhang_prefetch_position(struct unhang_prefetch *prefetch,
+                                       struct unhang_position *position);
+
+/**
+ * Gives `UNHANG_CANCELLED` to every waiter, and interrupts the source. It only signals.
+ */
+unhang_status unhang_prefetch_cancel(struct unhang_prefetch *prefetch);
+
+/**
+ * Waits until the source is closed and the thread is gone. On that thread it returns at once.
+ *
+ * After a cancel, `UNHANG_TIMEOUT` names the thread, and the census shows it as stuck.
+ */
+unhang_status unhang_prefetch_wait(struct unhang_prefetch *prefetch, int64_t timeout_ms);
+
+/**
+ * Fills `stats` with the prefetcher's line of the census.
+ */
+unhang_status unhang_prefetch_stats(struct unhang_prefetch *prefetch, struct unhang_stats *stats);
+
+/**
+ * Cancels the prefetcher, releases what was read ahead, and waits for its thread.
+ *
+ * A thread that is still in a callback after `stop_timeout_ms` is reported on stderr, and cleans up
+ * when it returns. The source's own callbacks may call this.
+ */
+void unhang_prefetch_free(struct unhang_prefetch *prefetch);
+
+/**
+ * Starts a pool. The caller frees `*pool`.
+ *
+ * If the system refuses a thread, the others end before they run a hook: `UNHANG_EXHAUSTED`.
+ */
+unhang_status unhang_pool_new(const struct unhang_pool_options *options, struct unhang_pool **pool);
+
+/**
+ * Queues `run(context)` for a worker, and never blocks. The caller frees `*job`.
+ *
+ * The job is finished, at the latest when the process exits, unless it is cancelled first. Either
+ * way `release_context` runs once. `job` may be NULL; a failure that no wait has returned is printed
+ * on stderr. A pool that takes no more gives `UNHANG_CLOSED`, `UNHANG_CANCELLED`, or the
+ * `UNHANG_FAILED` of its start hook.
+ */
+unhang_status unhang_pool_submit(struct unhang_pool *pool,
+                                 unhang_hook_fn run,
+                                 void *context,
+                                 unhang_context_fn release_context,
+                                 struct unhang_job **job);
+
+/**
+ * Waits until the job has run and its context is released. It may be called again.
+ *
+ * It gives `UNHANG_OK`, the job's `UNHANG_FAILED`, `UNHANG_TIMEOUT`, or `UNHANG_CANCELLED` for a
+ * job that will never run, whose context a cancelled pool may release later. A worker of the same
+ * pool runs the job itself if no other is free, even past the timeout, so jobs may wait for jobs.
+ */
+unhang_status unhang_job_wait(struct unhang_job *job, int64_t timeout_ms);
+
+/**
+ * Cancels a job that has not started, and releases its context on this thread.
+ *
+ * One that has started runs on, and `unhang_cancelled` tells it. A wait says which it was.
+ */
+unhang_status unhang_job_cancel(struct unhang_job *job);
+
+/**
+ * Frees a job's handle. The job goes on.
+ */
+void unhang_job_free(struct unhang_job *job);
+
+/**
+ * Refuses new jobs and maps. Submitted jobs and live maps go on, and then the threads end.
+ */
+unhang_status unhang_pool_close(struct unhang_pool *pool);
+
+/**
+ * Closes the pool, cancels its maps, and drops the jobs that have not started. It only signals.
+ */
+unhang_status unhang_pool_cancel(struct unhang_pool *pool);
+
+/**
+ * Waits until the submitted jobs are done and, if the pool is closed with no live map, its threads
+ * are gone. On one of those it returns at once.
+ *
+ * After a cancel, `UNHANG_TIMEOUT` names the threads, and the census shows them as stuck.
+ */
+unhang_status unhang_pool_wait(struct unhang_pool *pool, int64_t timeout_ms);
+
+/**
+ * Fills `stats` with the pool's line of the census.
+ */
+unhang_status unhang_pool_stats(struct unhang_pool *pool, struct unhang_stats *stats);
+
+/**
+ * Closes the pool, and waits as `unhang_pool_wait` does for up to `stop_timeout_ms`.
+ *
+ * Workers that are still in a callback then are reported on stderr. Submitted jobs are finished
+ * all the same, and live maps keep the threads. A job may call this.
+ */
+void unhang_pool_free(struct unhang_pool *pool);
+
+/**
+ * On a pool's thread, which of its workers this is, counted from 0. Elsewhere -1.
+ */
+int64_t unhang_worker_index(void);
+
+/**
+ * Starts to map `options->apply` over `source`. The caller frees `*map`, before or after the pool.
+ *
+ * On `UNHANG_OK` it owns every context that it was given, and will close the source. It holds a
+ * worker only while it has work for one. A pool that takes no more gives `UNHANG_CLOSED`,
+ * `UNHANG_CANCELLED`, or the `UNHANG_FAILED` of its start hook.
+ */
+unhang_status unhang_map_new(struct unhang_pool *pool,
+                             const struct unhang_source *source,
+                             const struct unhang_map_options *options,
+                             struct unhang_map **map);
+
+/**
+ * Waits for a result. On `UNHANG_OK` the caller owns `*item`; otherwise it is NULL.
+ *
+ * Otherwise: `UNHANG_CLOSED` after the last result; `UNHANG_FAILED` for ever, after the results
+ * before the failure; `UNHANG_CANCELLED`; `UNHANG_TIMEOUT`. A worker of the same pool does the work
+ * itself if no other is free, even past the timeout, so maps may nest.
+ */
+unhang_status unhang_map_next(struct unhang_map *map, void **item, int64_t timeout_ms);
+
+/**
+ * Gives `UNHANG_CANCELLED` to every waiter, and interrupts the source. It only signals.
+ */
+unhang_status unhang_map_cancel(struct unhang_map *map);
+
+/**
+ * Waits until the source is closed and no thread is at work for the map. From one of the map's own
+ * callbacks it returns at once.
+ *
+ * If no worker is free, it closes a cancelled source that has no thread on the caller's. After a
+ * cancel, `UNHANG_TIMEOUT` names the threads, and the census shows them as stuck.
+ */
+unhang_status unhang_map_wait(struct unhang_map *map, int64_t timeout_ms);
+
+/**
+ * Fills `stats` with the map's line of the census.
+ */
+unhang_status unhang_map_stats(struct unhang_map *map, struct unhang_stats *stats);
+
+/**
+ * Cancels the map, releases its results, and waits as `unhang_map_wait` does.
+ *
+ * A thread that is still in a callback after `stop_timeout_ms` is reported on stderr, and cleans up
+ * when it returns. The map's own callbacks may call this.
+ */
+void unhang_map_free(struct unhang_map *map);
 
 /**
  * Lists every live object and thread, oldest first. The guard and its threads are not listed.

@@ -5,6 +5,8 @@
 #define UNHANG_UNBOUNDED 18446744073709551615ull
 #define UNHANG_CANCEL_ON_FAILURE 1
 #define UNHANG_QUEUE_SHARES_A_LOCK 8
+#define UNHANG_MAP_UNORDERED 2
+#define UNHANG_MAP_SOURCE_THREAD 4
 #define UNHANG_KIND_QUEUE 1
 #define UNHANG_KIND_POOL 2
 #define UNHANG_KIND_PREFETCH 3
@@ -33,7 +35,11 @@ typedef struct unhang_consumer unhang_consumer;
 typedef struct unhang_feed unhang_feed;
 typedef struct unhang_feed_batch unhang_feed_batch;
 typedef struct unhang_feed_slot unhang_feed_slot;
+typedef struct unhang_job unhang_job;
+typedef struct unhang_map unhang_map;
 typedef struct unhang_once_claim unhang_once_claim;
+typedef struct unhang_pool unhang_pool;
+typedef struct unhang_prefetch unhang_prefetch;
 typedef struct unhang_producer unhang_producer;
 typedef struct unhang_progress unhang_progress;
 typedef int32_t unhang_status;
@@ -65,6 +71,63 @@ typedef struct unhang_stats {
   uint64_t device_bytes;
   char name[128];
 } unhang_stats;
+typedef unhang_status (*unhang_next_fn)(void **item, void *context);
+typedef unhang_status (*unhang_hook_fn)(void *context);
+typedef struct unhang_source {
+  size_t size;
+  unhang_next_fn next;
+  unhang_hook_fn restart;
+  unhang_context_fn interrupt;
+  unhang_context_fn close;
+  unhang_release_fn release;
+  void *context;
+  unhang_context_fn release_context;
+} unhang_source;
+typedef unhang_status (*unhang_start_fn)(size_t worker_index, void *context);
+typedef void (*unhang_stop_fn)(size_t worker_index, void *context);
+typedef struct unhang_thread_hooks {
+  size_t size;
+  unhang_start_fn start;
+  unhang_stop_fn stop;
+  unhang_context_fn before_wait;
+  unhang_context_fn after_wait;
+  void *context;
+  unhang_context_fn release_context;
+} unhang_thread_hooks;
+typedef struct unhang_prefetch_options {
+  size_t size;
+  size_t depth;
+  const char *name;
+  const struct unhang_thread_hooks *hooks;
+  int64_t stop_timeout_ms;
+} unhang_prefetch_options;
+typedef struct unhang_position {
+  size_t size;
+  uint64_t epoch;
+  uint64_t consumed_in_epoch;
+  uint64_t consumed;
+} unhang_position;
+typedef struct unhang_pool_options {
+  size_t size;
+  size_t workers;
+  const char *name;
+  const struct unhang_thread_hooks *hooks;
+  int64_t stop_timeout_ms;
+  uint64_t flags;
+} unhang_pool_options;
+typedef unhang_status (*unhang_apply_fn)(void *input, void **output, void *context);
+typedef struct unhang_map_options {
+  size_t size;
+  unhang_apply_fn apply;
+  unhang_release_fn release;
+  void *context;
+  unhang_context_fn release_context;
+  size_t in_flight;
+  const char *name;
+  uint64_t flags;
+  const struct unhang_thread_hooks *source_hooks;
+  int64_t stop_timeout_ms;
+} unhang_map_options;
 typedef struct unhang_rank_info {
   size_t size;
   int32_t rank;
@@ -73,7 +136,6 @@ typedef struct unhang_rank_info {
   int32_t reserved;
   char source[96];
 } unhang_rank_info;
-typedef unhang_status (*unhang_hook_fn)(void *context);
 typedef struct unhang_progress_options {
   size_t size;
   const char *label;
@@ -141,6 +203,42 @@ unhang_status unhang_consumer_cancel(struct unhang_consumer *consumer);
 size_t unhang_consumer_length(struct unhang_consumer *consumer);
 unhang_status unhang_consumer_stats(struct unhang_consumer *consumer, struct unhang_stats *stats);
 void unhang_consumer_free(struct unhang_consumer *consumer);
+unhang_status unhang_prefetch_new(const struct unhang_source *source,
+                                  const struct unhang_prefetch_options *options,
+                                  struct unhang_prefetch **prefetch);
+unhang_status unhang_prefetch_next(struct unhang_prefetch *prefetch,
+                                   void **item,
+                                   int64_t timeout_ms);
+unhang_status unhang_prefetch_position(struct unhang_prefetch *prefetch,
+                                       struct unhang_position *position);
+unhang_status unhang_prefetch_cancel(struct unhang_prefetch *prefetch);
+unhang_status unhang_prefetch_wait(struct unhang_prefetch *prefetch, int64_t timeout_ms);
+unhang_status unhang_prefetch_stats(struct unhang_prefetch *prefetch, struct unhang_stats *stats);
+void unhang_prefetch_free(struct unhang_prefetch *prefetch);
+unhang_status unhang_pool_new(const struct unhang_pool_options *options, struct unhang_pool **pool);
+unhang_status unhang_pool_submit(struct unhang_pool *pool,
+                                 unhang_hook_fn run,
+                                 void *context,
+                                 unhang_context_fn release_context,
+                                 struct unhang_job **job);
+unhang_status unhang_job_wait(struct unhang_job *job, int64_t timeout_ms);
+unhang_status unhang_job_cancel(struct unhang_job *job);
+void unhang_job_free(struct unhang_job *job);
+unhang_status unhang_pool_close(struct unhang_pool *pool);
+unhang_status unhang_pool_cancel(struct unhang_pool *pool);
+unhang_status unhang_pool_wait(struct unhang_pool *pool, int64_t timeout_ms);
+unhang_status unhang_pool_stats(struct unhang_pool *pool, struct unhang_stats *stats);
+void unhang_pool_free(struct unhang_pool *pool);
+int64_t unhang_worker_index(void);
+unhang_status unhang_map_new(struct unhang_pool *pool,
+                             const struct unhang_source *source,
+                             const struct unhang_map_options *options,
+                             struct unhang_map **map);
+unhang_status unhang_map_next(struct unhang_map *map, void **item, int64_t timeout_ms);
+unhang_status unhang_map_cancel(struct unhang_map *map);
+unhang_status unhang_map_wait(struct unhang_map *map, int64_t timeout_ms);
+unhang_status unhang_map_stats(struct unhang_map *map, struct unhang_stats *stats);
+void unhang_map_free(struct unhang_map *map);
 unhang_status unhang_census_new(struct unhang_census **census);
 size_t unhang_census_count(const struct unhang_census *census);
 unhang_status unhang_census_get(const struct unhang_census *census,
