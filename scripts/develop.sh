@@ -16,12 +16,13 @@ else
   cargo build --quiet --lib
 fi
 package=$out/unhang
-mkdir -p "$package/lib" "$package/include" "$out/objects"
+mkdir -p "$package/lib" "$package/include" "$package/share/torch" "$out/objects"
 
 find "$package" -xtype l -delete
 cp -rsf "$PWD/bindings/python/unhang/." "$package"
 cp -rsf "$PWD/include/." "$package/include"
-[[ ! -d bindings/cpp ]] || cp -rsf "$PWD/bindings/cpp/." "$package/include"
+cp -rsf "$PWD/bindings/cpp/." "$package/include"
+cp -rsf "$PWD/bindings/torch/." "$package/share/torch"
 # A new file and not an overwritten one, so that processes which have it loaded go on.
 cp -u --remove-destination "${CARGO_TARGET_DIR:-target}/$profile/libunhang.so" "$package/lib/libunhang.so.0"
 

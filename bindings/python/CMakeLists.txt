@@ -11,3 +11,5 @@ set_target_properties(_native PROPERTIES
   INSTALL_RPATH "$ORIGIN/lib")
 
 install(TARGETS _native LIBRARY DESTINATION .)
+# unhang.torch.load_ops() compiles these against the user's own PyTorch.
+install(DIRECTORY "${PROJECT_SOURCE_DIR}/bindings/torch/" DESTINATION share/torch)

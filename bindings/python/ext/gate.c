@@ -1,7 +1,7 @@
 // Lets the library's threads into Python while that is safe, and never lets one abort the process
 // at exit.
 
-#include "native.h"
+#include "flow.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -12,10 +12,17 @@ static atomic_bool closed;
 // consistent, so either a thread sees the gate closed or the closer sees the thread.
 static atomic_long entering;
 
-static _Thread_local struct {
-  long depth;
+unsigned long unhang_py_forks;
+
+typedef struct {
+  long depth;  // a worker is at 1 between its callbacks
   void* parking;
-} this_thread;
+  PyThreadState* worker_state;  // NULL on other threads
+  bool holds_gil;
+  long breathed;
+} Thread;
+
+static _Thread_local Thread this_thread;
 
 // Before 3.13.8, CPython ends a thread that wants the GIL at shutdown with pthread_exit. Unwinding
 // that through Rust, or through a C++ extension's destructors, aborts the process. The C library
@@ -40,11 +47,55 @@ static void disarm_parking(void) {
   this_thread.parking = NULL;
 }
 
+static bool is_between_callbacks(const Thread* thread) {
+  return thread->worker_state && thread->depth == 1;
+}
+
+void unhang_py_rest(void) {
+  Thread* thread = &this_thread;
+  if (is_between_callbacks(thread) && thread->holds_gil) {
+    thread->holds_gil = false;
+    unhang_py_drop_gil();
+  }
+}
+
+static bool resume(Thread* worker) {
+  if (atomic_load(&closed)) {
+    unhang_py_rest();
+    return false;
+  }
+  if (!worker->holds_gil) unhang_py_take_gil(worker->worker_state);
+  worker->holds_gil = true;
+  worker->depth++;
+  unhang_py_breathe(&worker->breathed);
+  return true;
+}
+
+bool unhang_py_attach(void) {
+  unhang_py_visit visit;
+  if (!unhang_py_enter(&visit)) return false;
+  this_thread.worker_state = PyThreadState_Get();
+  this_thread.holds_gil = true;
+  return true;
+}
+
+void unhang_py_detach(void) {
+  if (!resume(&this_thread)) return;
+  // Finalisers of thread-local objects run in here, as nested visits.
+  PyGILState_Release(PyGILState_UNLOCKED);
+  disarm_parking();
+  this_thread = (Thread){0};
+}
+
 bool unhang_py_enter(unhang_py_visit* visit) {
+  Thread* thread = &this_thread;
+  visit->keeps_gil = is_between_callbacks(thread);
+  if (visit->keeps_gil) return resume(thread);
+
   atomic_fetch_add(&entering, 1);
   bool admitted = !atomic_load(&closed) || PyGILState_GetThisThreadState();
   if (admitted) {
-    if (this_thread.depth++ == 0) arm_parking();
+    if (thread->depth++ == 0) arm_parking();
     visit->state = PyGILState_Ensure();
   }
   atomic_fetch_sub(&entering, 1);
@@ -52,7 +103,7 @@ bool unhang_py_enter(unhang_py_visit* visit) {
 }
 
 void unhang_py_leave(unhang_py_visit* visit) {
-  PyGILState_Release(visit->state);
+  if (!visit->keeps_gil) PyGILState_Release(visit->state);
   if (--this_thread.depth == 0) disarm_parking();
 }
 
@@ -75,9 +126,20 @@ static PyObject* close_gate(PyObject* module, PyObject* unused) {
   Py_RETURN_NONE;
 }
 
-static void forget_other_threads(void) { atomic_store(&entering, 0); }
+static PyObject* gate_is_closed(PyObject* module, PyObject* unused) {
+  return PyBool_FromLong(unhang_py_gate_is_closed());
+}
 
-static PyMethodDef functions[] = {{"close_gate", close_gate, METH_NOARGS, NULL}, {0}};
+static void forget_other_threads(void) {
+  atomic_store(&entering, 0);
+  unhang_py_forks++;
+}
+
+static PyMethodDef functions[] = {
+    {"close_gate", close_gate, METH_NOARGS, NULL},
+    {"gate_is_closed", gate_is_closed, METH_NOARGS, NULL},
+    {0},
+};
 
 int unhang_py_add_gate(PyObject* module) {
   if (pthread_atfork(NULL, NULL, forget_other_threads) != 0) {

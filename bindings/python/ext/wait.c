@@ -1,10 +1,10 @@
 // Waits in the library without the GIL, in slices, so that Ctrl-C is never held back for long.
 
-#include "native.h"
+#include "flow.h"
 
 #include <time.h>
 
-enum { SLICE_MS = 50, NS_PER_MS = 1000000 };
+enum { SLICE_MS = 50, BRIEF_MS = 50, NS_PER_MS = 1000000 };
 
 int64_t unhang_py_now_ns(void) {
   struct timespec now;
@@ -15,13 +15,30 @@ int64_t unhang_py_now_ns(void) {
 unhang_status unhang_py_wait(unhang_py_attempt attempt, void* argument, int64_t timeout_ms) {
   const int64_t start = unhang_py_now_ns();
   for (int64_t left = timeout_ms;;) {
-    PyThreadState* state = PyEval_SaveThread();
+    PyThreadState* state = unhang_py_drop_gil();
     unhang_status status = attempt(argument, left < SLICE_MS ? left : SLICE_MS);
-    PyEval_RestoreThread(state);
+    unhang_py_take_gil(state);
     if (status != UNHANG_TIMEOUT) return status;
     left = timeout_ms - (unhang_py_now_ns() - start) / NS_PER_MS;
     if (left <= 0) return status;
     if (PyErr_CheckSignals() < 0) return UNHANG_PY_RAISED;
+    if (unhang_py_running_work && unhang_cancelled()) {
+      unhang_py_raise_named("Cancelled", "the prefetcher or map that runs this code was stopped");
+      return UNHANG_PY_RAISED;
+    }
+  }
+}
+
+void unhang_py_wait_briefly(unhang_py_attempt attempt, void* argument) {
+  // Dropping many stuck workers must not cost a wait for each.
+  static int64_t patient_again_at;
+  if (unhang_py_gate_is_closed()) return;
+  const bool is_patient = unhang_py_now_ns() >= patient_again_at;
+  PyThreadState* state = unhang_py_drop_gil();
+  unhang_status status = attempt(argument, is_patient ? BRIEF_MS : 1);
+  unhang_py_take_gil(state);
+  if (is_patient && status == UNHANG_TIMEOUT) {
+    patient_again_at = unhang_py_now_ns() + (int64_t)BRIEF_MS * NS_PER_MS;
   }
 }
 

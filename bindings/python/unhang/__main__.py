@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Callable
 
 import unhang
 
@@ -15,7 +16,7 @@ usage: unhang run SCRIPT [ARGS...]   run a training script under the guard
 `unhang COMMAND --help` says more."""
 
 _COMMANDS = {"run": "unhang._run", "doctor": "unhang._doctor"}
-_ANSWERS = {
+_ANSWERS: dict[str, Callable[[], str]] = {
     "--cmake-dir": unhang.get_cmake_dir,
     "--include-dir": unhang.get_include,
     "--library": unhang.get_library,

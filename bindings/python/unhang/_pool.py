@@ -1,0 +1,210 @@
+"""A `concurrent.futures.Executor` on the library's pool. Every future that it gives is settled."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
+from concurrent.futures.thread import BrokenThreadPool
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from unhang import _arguments, _exit, _map, _native
+from unhang._census import Stats
+from unhang._errors import Closed, Error, describe
+from unhang._stream import Stream
+from unhang._worker import Setup
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_MOST_WORKERS = 4096
+_LEAST_DEFAULT_BUFFER = 16
+_numbers = itertools.count()
+
+
+class _Workers(Setup):
+    """What a pool's threads share. It never refers to the Pool, so that one can be dropped."""
+
+    def __init__(self, name: str, count: int, initializer: Callable[[], object] | None) -> None:
+        super().__init__(name)
+        # Each worker takes its own, so that none is left to keep the initializer's owner alive.
+        self._initializers = [initializer] * count
+        self._error: BaseException | None = None
+
+    def thread_name(self, index: int) -> str:
+        return f"{self.name}_{index}"
+
+    def start(self, index: int) -> str | None:
+        super().start(index)
+        try:
+            if (initializer := self._initializers.pop()) is not None:
+                initializer()
+        except BaseException as error:
+            if self._error is None:
+                self._error = error
+            self.stop()
+            return describe(error)
+        return None
+
+    def broken(self) -> BaseException | None:
+        """The exception to raise if an initializer has failed."""
+        if self._error is None:
+            return None
+        error = BrokenThreadPool(f"the initializer of {self.name!r} raised {describe(self._error)}")
+        error.__cause__ = self._error
+        return error
+
+
+class _Job(Generic[T]):
+    """The library calls `run` unless the job was dropped, and then `release` (ext/pool.c)."""
+
+    __slots__ = ("call", "future", "workers")
+
+    def __init__(self, future: Future[T], call: Callable[[], T], workers: _Workers) -> None:
+        self.future: Future[T] | None = future
+        self.call = call
+        self.workers = workers
+
+    def run(self) -> None:
+        future, self.future = self.future, None
+        if future is None or not future.set_running_or_notify_cancel():
+            return
+        try:
+            result = self.call()
+        except BaseException as error:
+            future.set_exception(error)
+            del future, self  # The traceback holds this frame.
+        else:
+            future.set_result(result)
+
+    def release(self) -> None:
+        if self.future is None:
+            return
+        error = self.workers.broken()
+        if error is None:
+            self.future.cancel()
+        if self.future.set_running_or_notify_cancel():
+            self.future.set_exception(error)
+
+
+class Pool(Executor):
+    """A stand-in for `ThreadPoolExecutor` whose `map` is lazy and bounded.
+
+    Its threads all start at once, by default one for each usable core. Submitted jobs are finished
+    even if the pool is dropped or the script ends. When the guard takes a job down they are left
+    alone, as one may be writing a checkpoint, unless `cancel_on_failure` is set.
+    """
+
+    __module__ = "unhang"
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        thread_name_prefix: str = "",
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        *,
+        cancel_on_failure: bool = False,
+    ) -> None:
+        if max_workers is None:
+            max_workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+        count = _arguments.integer(max_workers, "max_workers", minimum=1)
+        if count > _MOST_WORKERS:
+            raise ValueError(f"max_workers must be {_MOST_WORKERS} or fewer, not {max_workers}")
+        name = _arguments.name_or(
+            thread_name_prefix, f"pool-{next(_numbers)}", "thread_name_prefix"
+        )
+        if initializer is not None:
+            _arguments.function(initializer, "initializer")
+            initializer = functools.partial(initializer, *initargs)
+        _exit.finish_jobs_with_threads()
+        self._max_workers = count
+        self._pid = os.getpid()
+        self._workers = _Workers(name, count, initializer)
+        self._is_shut_down = False
+        self._handle: _native.Pool | None = _native.Pool(
+            count, _arguments.encoded(name), self._workers, cancel_on_failure
+        )
+        self._last_stats = self._handle.stats()
+
+    def _usable(self) -> _native.Pool:
+        handle = self._handle
+        if error := self._workers.broken():
+            raise error
+        if handle is None or self._is_shut_down:
+            raise Closed("cannot schedule new futures after shutdown; make a new Pool")
+        return handle
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Runs `fn(*args, **kwargs)` on a worker, with a copy of the caller's context variables."""
+        _arguments.function(fn, "fn")
+        handle = self._usable()
+        future: Future[T] = Future()
+        call = functools.partial(_exit.context_for_job().run, fn, *args, **kwargs)
+        try:
+            handle.submit(_Job(future, call, self._workers))
+        except Error:
+            self._usable()
+            raise
+        return future
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+        ordered: bool = True,
+    ) -> Stream[T]:
+        """`fn` over the items, at most `buffersize` of them ahead of the consumer.
+
+        Unlike the standard executor's, it stops when its result is dropped: consume it to run every
+        item. `ordered=False` gives results as they complete. `timeout` counts from this call.
+        `chunksize` has no effect, as in `ThreadPoolExecutor`.
+        """
+        _arguments.function(fn, "fn")
+        _arguments.integer(chunksize, "chunksize", minimum=1)
+        if buffersize is None:
+            buffersize = max(_LEAST_DEFAULT_BUFFER, 2 * self._max_workers)
+        in_flight = _arguments.integer(buffersize, "buffersize", minimum=1)
+        if not iterables:
+            raise TypeError("map() needs at least one iterable")
+        handle = self._usable()
+        try:
+            return _map.start(
+                handle,
+                self._workers.broken,
+                fn,
+                [iter(_arguments.iterable(each, "each source")) for each in iterables],
+                name=f"{self._workers.name}_map",
+                in_flight=in_flight,
+                ordered=ordered,
+                timeout=timeout,
+            )
+        except Error:
+            self._usable()
+            raise
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Refuses new work. Submitted jobs and live maps go on, unless `cancel_futures` is set.
+
+        `wait` is for the jobs. The threads end when the last map does.
+        """
+        self._is_shut_down = True
+        handle = self._handle
+        if handle is None or self._pid != os.getpid():
+            return
+        handle.close()
+        if cancel_futures:
+            handle.cancel()
+        if wait:
+            handle.wait()
+            self._last_stats = handle.stats()
+            self._handle = None
+
+    def stats(self) -> Stats:
+        handle = self._handle
+        return Stats(*(self._last_stats if handle is None else handle.stats()))
