@@ -15,6 +15,7 @@ mod capi;
 pub mod cuda;
 mod env;
 mod error;
+mod file;
 pub mod guard;
 #[doc(hidden)]
 pub mod lifeline;

@@ -1,1 +1,34 @@
-//! The lifeline module.
+//! The lifeline: a tree of idle TCP connections that keeps every rank's [`Board`] the same.
+//!
+//! It never blocks and has no thread: its owner polls, then calls [`Lifeline::advance`]. It reports
+//! what it finds, and decides nothing about the job. It is public only for benchmarks and fuzzing.
+
+#![allow(missing_docs)]
+
+mod admission;
+mod board;
+mod card;
+mod dialer;
+mod directory;
+mod door;
+mod facts;
+mod frame;
+mod link;
+mod neighbour;
+mod network;
+mod node;
+mod rank_set;
+mod suspect;
+mod tree;
+mod uplink;
+
+pub use board::Board;
+pub use card::{CARD_CAPACITY, Card, Secret};
+pub use directory::Directory;
+pub use facts::{Cause, CauseKind, Fact, Holds, Position, StopRound, Verdict};
+pub use frame::{FRAME_LIMIT, Frame};
+pub use network::NetworkOptions;
+pub use node::{Lifeline, News};
+pub use rank_set::RankSet;
+
+pub use crate::os::poll::{Poll, Waker};

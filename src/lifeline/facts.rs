@@ -1,0 +1,108 @@
+//! What ranks tell each other. These types are the wire format: add variants only at the end.
+
+use serde::{Deserialize, Serialize};
+
+use super::RankSet;
+
+/// What ended the job. The values are those of the C API.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum CauseKind {
+    /// An error left a rank's guard.
+    Error = 1,
+    /// The collective engine gave an error, and nothing explains it better.
+    Engine = 2,
+    /// A rank's process ended without a word.
+    Lost = 3,
+    /// A host has stopped answering, and the steps have stopped too.
+    Unreachable = 4,
+    /// No rank advanced within `stall_timeout`.
+    Stall = 5,
+    /// A rank finished while others waited for its next collective.
+    Uneven = 6,
+    /// Every rank finished, and a `clean` hook never returned.
+    Teardown = 7,
+}
+
+/// The failure that ended the job. The least one wins, so the order of the fields matters.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Cause {
+    /// Whether it looks like the effect of another failure, as a closed connection does.
+    pub is_symptom: bool,
+    /// Microseconds since 1970, on the reporter's clock.
+    pub time_us: u64,
+    /// The rank at fault.
+    pub rank: u32,
+    /// The rank that saw it.
+    pub reporter: u32,
+    /// What sort of failure it is.
+    pub kind: CauseKind,
+    /// The host of the rank at fault.
+    pub host: String,
+    /// How many steps that rank had taken, if that is known.
+    pub step: Option<u64>,
+    /// How many collectives that rank had started, if that is known.
+    pub collectives: Option<u64>,
+    /// The error's text.
+    pub message: String,
+    /// The end of the error's traceback, or nothing.
+    pub traceback: String,
+}
+
+/// Where a rank is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Position {
+    pub rank: u32,
+    pub host: String,
+    pub step: u64,
+    pub collectives: Option<u64>,
+    pub label: String,
+    pub is_protected: bool,
+    pub is_finished: bool,
+    /// How long ago it last advanced.
+    pub idle_ms: u64,
+}
+
+/// One attempt to agree on a step to stop at.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StopRound {
+    pub number: u32,
+    pub answered: RankSet,
+    /// The highest step count among those that answered.
+    pub highest: u64,
+    /// Given by rank 0 alone, so that there is only one.
+    pub verdict: Option<Verdict>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Verdict {
+    GoOn,
+    StopAt(u64),
+}
+
+/// Which ranks hold the exit. Each counts up as it takes and drops its hold, so odd is holding.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holds {
+    /// `levels[n]` has the ranks whose count is above `n`.
+    pub levels: Vec<RankSet>,
+    /// The longest limit that any of them has, from the failure.
+    pub longest_ms: u64,
+}
+
+/// A part of the board.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fact {
+    Conflict(String),
+    /// The first rank to finish, with its time in microseconds since 1970.
+    FirstFinish(u64, Position),
+    Cause(Cause),
+    Holds(Holds),
+    Stop(StopRound),
+    Joined(RankSet),
+    Finished(RankSet),
+    Heard(RankSet),
+    Told(RankSet),
+    Gone(RankSet),
+}

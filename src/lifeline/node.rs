@@ -1,0 +1,440 @@
+//! One rank's part of the lifeline: its door, its uplink, its neighbours and its suspects.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::board::Board;
+use super::card::{Card, Secret};
+use super::dialer::{Answer, Dialer};
+use super::door::{Admission, Door};
+use super::facts::{Fact, Position};
+use super::frame::{FRAME_LIMIT, Frame};
+use super::link::Break;
+use super::neighbour::Neighbour;
+use super::network::{self, NetworkOptions};
+use super::suspect::{Finding, Suspect};
+use super::uplink::{Uplink, retry_pause};
+use super::{RankSet, admission};
+use crate::Result;
+use crate::os::poll::Poll;
+use crate::os::process;
+
+/// A job that has been whole for this long keeps its lifeline when another claims one of its ranks.
+const ESTABLISHED: Duration = Duration::from_secs(1);
+const SURVEY_ROUTE_LIMIT: usize = 64;
+
+/// What [`Lifeline::advance`] found. A rank comes with its host.
+#[derive(Debug, PartialEq, Eq)]
+pub enum News {
+    /// The rank is not yet among those gone, so that the owner can post its cause first.
+    Lost(u32, String),
+    EndedUnseen(u32, String),
+    Unreachable(u32, String),
+    /// Look these ranks' cards up, and pass them to [`Lifeline::learn`].
+    Wanted(Vec<u32>),
+    /// Answer with [`Lifeline::answer_survey`].
+    Survey {
+        origin: u32,
+        number: u32,
+    },
+    Positions {
+        number: u32,
+        positions: Vec<Position>,
+    },
+    ShowStacks,
+}
+
+pub struct Lifeline {
+    me: Card,
+    unreachable: Duration,
+    opened: Instant,
+    door: Door,
+    uplink: Uplink,
+    /// Calls whoever published a card for this same rank, to see whether it is alive.
+    twin: Dialer,
+    next_twin_check: Option<Instant>,
+    neighbours: Vec<Neighbour>,
+    suspects: Vec<Suspect>,
+    /// For each survey's origin, the neighbour that it came from.
+    survey_routes: BTreeMap<u32, u32>,
+    whole_since: Option<Instant>,
+    /// Whether others may know of this rank although it has no parent now.
+    is_rejoining: bool,
+    is_leaving: bool,
+}
+
+impl Lifeline {
+    pub fn open(
+        rank: u32,
+        world_size: u32,
+        generation: u32,
+        options: &NetworkOptions,
+        board: &mut Board,
+    ) -> Result<Self> {
+        let listener = network::listen(options, rank)?;
+        let me = Card {
+            rank,
+            world_size,
+            generation,
+            token: Secret::random()?,
+            answer: Secret::random()?,
+            host: process::host_name(),
+            network: process::network_identity().filter(|_| listener.is_on_loopback),
+            port: listener.port,
+            addresses: listener.addresses,
+        };
+        board.post(Fact::Joined(RankSet::of(rank)));
+        let now = Instant::now();
+        Ok(Self {
+            me,
+            unreachable: options.unreachable,
+            opened: now,
+            door: Door::new(listener.socket),
+            uplink: Uplink::new(options.fan_out, now),
+            twin: Dialer::default(),
+            next_twin_check: Some(now),
+            neighbours: Vec::new(),
+            suspects: Vec::new(),
+            survey_routes: BTreeMap::new(),
+            whole_since: None,
+            is_rejoining: false,
+            is_leaving: false,
+        })
+    }
+
+    pub fn card(&self) -> &Card {
+        &self.me
+    }
+
+    /// Takes a card from the rendezvous. A stale one does no harm.
+    pub fn learn(&mut self, card: Card) {
+        if card.generation == self.me.generation && card.rank < self.me.rank {
+            self.uplink.learn(&card);
+        } else if card.generation == self.me.generation
+            && card.rank == self.me.rank
+            && card != self.me
+        {
+            self.twin.extend([card]);
+        }
+    }
+
+    /// A neighbour whose host does not answer.
+    pub fn unreachable(&self) -> Option<&Card> {
+        self.suspects
+            .iter()
+            .find(|suspect| suspect.is_unreachable)
+            .map(|suspect| &suspect.card)
+    }
+
+    /// Says goodbye to every neighbour, and to those that are about to come back.
+    pub fn leave(&mut self) {
+        self.is_leaving = true;
+    }
+
+    /// Whether every goodbye has been taken.
+    pub fn has_left(&self) -> bool {
+        self.is_leaving
+            && self.neighbours.is_empty()
+            && !self.suspects.iter().any(Suspect::may_return)
+    }
+
+    pub fn start_survey(&mut self, number: u32) {
+        self.broadcast(
+            &Frame::Survey {
+                origin: self.me.rank,
+                number,
+            },
+            None,
+        );
+    }
+
+    pub fn answer_survey(&mut self, origin: u32, number: u32, positions: Vec<Position>) {
+        let route = self.survey_routes.get(&origin);
+        if let Some(neighbour) = self
+            .neighbours
+            .iter_mut()
+            .find(|neighbour| Some(&neighbour.card.rank) == route)
+        {
+            neighbour.link.queue(&Frame::Positions {
+                origin,
+                number,
+                positions,
+            });
+        }
+    }
+
+    pub fn ask_for_stacks(&mut self, ranks: RankSet) {
+        self.broadcast(&Frame::ShowStacks(ranks), None);
+    }
+
+    /// Adds the descriptors to wait for, and gives the time by which to call `advance` anyway.
+    pub fn watch(&self, poll: &mut Poll) -> Option<Instant> {
+        self.door.watch(poll);
+        self.uplink.watch(poll);
+        self.twin.watch(poll);
+        self.neighbours
+            .iter()
+            .for_each(|neighbour| neighbour.watch(poll));
+        self.suspects.iter().for_each(|suspect| suspect.watch(poll));
+        let own = [
+            self.door.wake_at(),
+            self.uplink.wake_at(),
+            self.twin.wake_at(),
+            self.next_twin_check,
+        ];
+        let neighbours = self.neighbours.iter().map(Neighbour::wake_at);
+        own.into_iter()
+            .chain(neighbours)
+            .flatten()
+            .chain(self.suspects.iter().map(Suspect::wake_at))
+            .min()
+    }
+
+    /// Reads what has come, into `board`. Call [`Lifeline::send`] afterwards.
+    pub fn advance(&mut self, poll: &Poll, board: &mut Board) -> Vec<News> {
+        let now = Instant::now();
+        let mut news = Vec::new();
+        self.admit_callers(poll, now, board);
+        let mut index = 0;
+        while index < self.neighbours.len() {
+            self.neighbours[index].check_knock(now);
+            match self.listen_to(index, poll, board, &mut news) {
+                Ok(()) => index += 1,
+                Err(how) => self.part_from(index, how, now, board),
+            }
+        }
+        self.question_suspects(now, board, &mut news);
+        self.call_out(poll, now, board, &mut news);
+        if board.joined.covers(self.me.world_size) {
+            self.whole_since.get_or_insert(now);
+        }
+        news
+    }
+
+    /// Sends what is new on `board`.
+    pub fn send(&mut self, board: &mut Board) {
+        self.spread(board, None);
+        let now = Instant::now();
+        self.neighbours
+            .iter_mut()
+            .for_each(|neighbour| neighbour.update(board, now, self.is_leaving));
+    }
+
+    fn spread(&mut self, board: &mut Board, source: Option<u32>) {
+        let changes = board.take_changes();
+        for neighbour in self
+            .neighbours
+            .iter_mut()
+            .filter(|neighbour| Some(neighbour.card.rank) != source)
+        {
+            neighbour.owed |= changes;
+        }
+    }
+
+    fn broadcast(&mut self, frame: &Frame, source: Option<u32>) {
+        for neighbour in self
+            .neighbours
+            .iter_mut()
+            .filter(|neighbour| Some(neighbour.card.rank) != source)
+        {
+            neighbour.link.queue(frame);
+        }
+    }
+
+    /// Tells each child of the ranks below it, which it could attach to.
+    fn share_cards(&mut self, cards: &[Card]) {
+        for child in self
+            .neighbours
+            .iter_mut()
+            .filter(|neighbour| neighbour.card.rank > self.me.rank)
+        {
+            let lower: Vec<_> = cards
+                .iter()
+                .filter(|card| card.rank < child.card.rank)
+                .cloned()
+                .collect();
+            if !lower.is_empty() {
+                child.link.queue(&Frame::Cards(lower));
+            }
+        }
+    }
+
+    fn admit_callers(&mut self, poll: &Poll, now: Instant, board: &mut Board) {
+        let is_established = self
+            .whole_since
+            .is_some_and(|since| now - since >= ESTABLISHED);
+        let callers = self
+            .door
+            .advance(poll, now, &self.me, |caller, is_rejoining| {
+                let admission =
+                    admission::judge(&self.me, caller, is_rejoining, self.neighbours.len(), board);
+                if let Admission::Refuse(why) = &admission
+                    && !is_established
+                {
+                    board.post(Fact::Conflict(why.clone()));
+                }
+                admission
+            });
+        for (link, card) in callers {
+            if self
+                .neighbours
+                .iter()
+                .any(|neighbour| neighbour.card.rank == card.rank && neighbour.card != card)
+            {
+                board.post(Fact::Conflict(admission::two_claims(&card)));
+            }
+            // It has seen its old connection break before we did.
+            self.neighbours.retain(|neighbour| neighbour.card != card);
+            self.share_cards(std::slice::from_ref(&card));
+            let known = self
+                .uplink
+                .cards()
+                .chain(self.neighbours.iter().map(|neighbour| &neighbour.card));
+            let lower = known
+                .filter(|known| known.rank < card.rank)
+                .cloned()
+                .collect();
+            let mut child = Neighbour::child(link, card);
+            child.link.queue(&Frame::Cards(lower));
+            self.add(child);
+        }
+    }
+
+    fn add(&mut self, neighbour: Neighbour) {
+        neighbour.link.keep_alive(self.unreachable);
+        self.suspects
+            .retain(|suspect| suspect.card != neighbour.card);
+        self.neighbours.push(neighbour);
+    }
+
+    fn listen_to(
+        &mut self,
+        index: usize,
+        poll: &Poll,
+        board: &mut Board,
+        news: &mut Vec<News>,
+    ) -> Result<(), Break> {
+        let link = &self.neighbours[index].link;
+        // The handshake may have read past its own last frame.
+        if !link.is_ready(poll) && !link.has_unread() {
+            return Ok(());
+        }
+        let rank = self.neighbours[index].card.rank;
+        while let Some(frame) = self.neighbours[index].link.receive(FRAME_LIMIT)? {
+            self.neighbours[index].has_spoken = true;
+            match frame {
+                Frame::Fact(fact) => {
+                    self.spread(board, None);
+                    board.post(fact);
+                    self.spread(board, Some(rank));
+                }
+                Frame::Goodbye => {
+                    board.post(Fact::Gone(RankSet::of(rank)));
+                    return Err(Break::Closed);
+                }
+                Frame::Cards(mut cards) => {
+                    cards.retain(|card| {
+                        card.is_sound() && card.rank < self.me.rank && self.uplink.learn(card)
+                    });
+                    self.share_cards(&cards);
+                }
+                Frame::Survey { origin, number } => {
+                    if self.survey_routes.len() >= SURVEY_ROUTE_LIMIT {
+                        self.survey_routes.pop_last();
+                    }
+                    self.survey_routes.insert(origin, rank);
+                    self.broadcast(&frame, Some(rank));
+                    news.push(News::Survey { origin, number });
+                }
+                Frame::Positions {
+                    origin,
+                    number,
+                    positions,
+                } if origin == self.me.rank => news.push(News::Positions { number, positions }),
+                Frame::Positions {
+                    origin,
+                    number,
+                    positions,
+                } => self.answer_survey(origin, number, positions),
+                Frame::ShowStacks(ref ranks) => {
+                    news.extend(ranks.contains(self.me.rank).then_some(News::ShowStacks));
+                    self.broadcast(&frame, Some(rank));
+                }
+                Frame::Hello { .. }
+                | Frame::Welcome { .. }
+                | Frame::Refusal { .. }
+                | Frame::Confirm => return Err(Break::Other),
+            }
+        }
+        Ok(())
+    }
+
+    fn part_from(&mut self, index: usize, how: Break, now: Instant, board: &Board) {
+        let Neighbour {
+            link,
+            card,
+            has_spoken,
+            has_answered,
+            ..
+        } = self.neighbours.remove(index);
+        self.is_rejoining = true;
+        if card.rank < self.me.rank {
+            self.uplink.search_again(now);
+        }
+        if has_spoken && !board.gone.contains(card.rank) {
+            self.suspects.push(Suspect::new(
+                card,
+                &link,
+                how,
+                has_answered,
+                self.unreachable,
+                now,
+            ));
+        }
+    }
+
+    fn question_suspects(&mut self, now: Instant, board: &Board, news: &mut Vec<News>) {
+        self.suspects
+            .retain(|suspect| !board.gone.contains(suspect.card.rank));
+        self.suspects.retain_mut(|suspect| {
+            let Some(finding) = suspect.advance(now, self.unreachable) else {
+                return true;
+            };
+            let (rank, host) = (suspect.card.rank, suspect.card.host.clone());
+            news.extend(match finding {
+                Finding::Alive => None,
+                Finding::Lost => Some(News::Lost(rank, host)),
+                Finding::EndedUnseen => Some(News::EndedUnseen(rank, host)),
+                Finding::Unreachable => Some(News::Unreachable(rank, host)),
+            });
+            finding == Finding::Unreachable
+        });
+    }
+
+    fn call_out(&mut self, poll: &Poll, now: Instant, board: &mut Board, news: &mut Vec<News>) {
+        let mut wanted = Vec::new();
+        let answer =
+            self.uplink
+                .advance(poll, now, &self.me, self.is_rejoining, board, &mut wanted);
+        for answer in answer
+            .into_iter()
+            .chain(self.twin.advance(poll, now, &self.me, false))
+        {
+            match answer {
+                Answer::Welcomed(link, card) => {
+                    self.share_cards(std::slice::from_ref(&card));
+                    self.add(Neighbour::parent(link, *card));
+                }
+                Answer::Refused(why) => board.post(Fact::Conflict(why)),
+            }
+        }
+        if self.next_twin_check.is_some_and(|at| now >= at) {
+            wanted.push(self.me.rank);
+            let pause = retry_pause(now - self.opened) * 8;
+            self.next_twin_check = self.whole_since.is_none().then(|| now + pause);
+        }
+        if !wanted.is_empty() && !self.is_leaving {
+            news.push(News::Wanted(wanted));
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! This process: its host, its owner and its end.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::os::unix::fs::MetadataExt;
+
+unsafe extern "C" {
+    #[link_name = "on_exit"]
+    fn glibc_on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+/// Flags for opening a file that somebody else may have swapped for a link or a FIFO.
+pub const OPEN_WARILY: i32 = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+
+/// The host's name, in printable ASCII.
+pub fn host_name() -> String {
+    let mut name = [0u8; 65];
+    // SAFETY: the length is that of the buffer, less a byte that stays NUL.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
+    let name = CStr::from_bytes_until_nul(&name).map_or(&[][..], CStr::to_bytes);
+    name.iter()
+        .map(|&byte| {
+            if byte.is_ascii_graphic() {
+                byte as char
+            } else {
+                '?'
+            }
+        })
+        .collect()
+}
+
+/// Equal for exactly those processes that share a loopback interface. Host names are not.
+pub fn network_identity() -> Option<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").ok()?;
+    Some(format!("{}/{}", boot.trim(), namespace.ino()))
+}
+
+pub fn user_id() -> u32 {
+    // SAFETY: no preconditions.
+    unsafe { libc::geteuid() }
+}
+
+/// Unlike Rust's thread id, this works in an exit handler.
+pub fn thread_id() -> i64 {
+    // SAFETY: no preconditions.
+    unsafe { libc::syscall(libc::SYS_gettid) }
+}
+
+/// Calls `handler` with the status that is passed to `exit`.
+pub fn on_exit(handler: fn(i32)) {
+    extern "C" fn relay(status: c_int, handler: *mut c_void) {
+        // SAFETY: it was made from such a function below.
+        let handler = unsafe { std::mem::transmute::<*mut c_void, fn(i32)>(handler) };
+        let _ = std::panic::catch_unwind(|| handler(status & 0xff));
+    }
+    // SAFETY: the library is never unloaded.
+    unsafe { glibc_on_exit(relay, handler as *mut c_void) };
+}
+
+/// From an exit handler: goes on exiting, with another status.
+pub fn change_exit_status(status: i32) -> ! {
+    // SAFETY: glibc allows a nested exit. It runs the handlers that are left, and the last status wins.
+    unsafe { libc::exit(status) }
+}
+
+/// Ends the process with no handler, no lock and no write.
+pub fn exit_now(status: i32) -> ! {
+    // SAFETY: no preconditions.
+    unsafe { libc::_exit(status) }
+}
+
+/// Flushes C's buffered output. This blocks while another thread holds a stdio lock.
+pub fn flush_stdio() {
+    // SAFETY: NULL means every stream.
+    unsafe { libc::fflush(std::ptr::null_mut()) };
+}
