@@ -33,6 +33,10 @@ pub(super) fn call_or<T>(fallback: T, body: impl FnOnce() -> Result<T>) -> T {
 #[inline(never)]
 fn report(error: Error) -> unhang_status {
     let status = error.status();
+    if status == Status::Cancelled {
+        // If a failure cancelled the wait, the trainer has now noticed it.
+        let _ = crate::guard::check();
+    }
     last_error::set(error);
     status as unhang_status
 }

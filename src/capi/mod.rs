@@ -31,5 +31,8 @@ mod once;
 mod progress;
 
 mod guard;
+mod guard_failure;
+mod guard_options;
+mod guard_section;
 
 mod feed;

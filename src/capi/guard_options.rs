@@ -1,0 +1,330 @@
+//! The guard's options, and the callbacks in them.
+
+use std::ffi::{CStr, CString, OsStr, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::context::{Context, unhang_context_fn, unhang_hook_fn};
+use super::last_error;
+use super::pointers::{self, SizedStruct};
+use super::rank::{self, unhang_rank_info};
+use super::status::{UNHANG_OK, UNHANG_TIMEOUT, UNHANG_UNKNOWN, unhang_status};
+use crate::guard::{Hook, OnDeadline, Options, Probe, Rendezvous};
+use crate::{Error, Result};
+
+/// When the deadline passes, end the process.
+pub const UNHANG_ON_DEADLINE_EXIT: i32 = 1;
+/// When the deadline passes, only say so.
+pub const UNHANG_ON_DEADLINE_REPORT: i32 = 2;
+/// A guard flag: `unhang_guard_connect` will set the lifeline up, so its lack is not reported.
+pub const UNHANG_GUARD_CONNECT_LATER: u64 = 1;
+/// A card is ASCII, and fits in this many bytes with its NUL.
+pub const UNHANG_CARD_CAPACITY: usize = 1024;
+
+/// cbindgen:ignore
+const _: () = assert!(UNHANG_CARD_CAPACITY == crate::lifeline::CARD_CAPACITY);
+
+/// Carries each rank's card to the others, through the engine's store or a collective.
+///
+/// A card holds a secret: keep it out of logs. One left by an earlier run does no harm.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct unhang_rendezvous {
+    /// `sizeof(unhang_rendezvous)`.
+    pub size: usize,
+    /// Offers this rank's card, in place of any earlier one. It runs once, on the thread that passed
+    /// this struct. The card is "" if there is no new lifeline, so that a collective still has every
+    /// rank; a store should then keep what it has.
+    pub publish:
+        Option<unsafe extern "C" fn(card: *const c_char, context: *mut c_void) -> unhang_status>,
+    /// Copies a rank's card, with its NUL, or returns `UNHANG_TIMEOUT` if it is not there yet. It
+    /// runs on a library thread, one call at a time, and may run before `publish` returns.
+    pub lookup: Option<
+        unsafe extern "C" fn(
+            rank: i32,
+            card: *mut c_char,
+            capacity: usize,
+            context: *mut c_void,
+        ) -> unhang_status,
+    >,
+    /// Passed to both.
+    pub context: *mut c_void,
+    /// Releases `context`, on any thread, once the lifeline is closed.
+    pub release_context: unhang_context_fn,
+}
+
+/// What the collective engine can tell about this rank. Each field starts as `UNHANG_UNKNOWN`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct unhang_probe {
+    /// The size of the library's struct.
+    pub size: usize,
+    /// How many collectives this rank has started. A change counts as a step for the stall report.
+    pub collectives: i64,
+    /// A finished rank for which this one is waiting in a collective. The job fails as uneven input
+    /// if that holds for 3 s, with an unchanged count that is above the finished rank's.
+    pub waiting_for: i64,
+}
+
+/// A guard's hooks and limits. A limit is in milliseconds, or `UNHANG_ZERO` or `UNHANG_FOREVER`.
+/// What is left zero comes from the variable named, or else is the default.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct unhang_guard_options {
+    /// `sizeof(unhang_guard_options)`.
+    pub size: usize,
+    /// Tears the process group down after success, on the thread that leaves the guard.
+    pub clean: unhang_hook_fn,
+    /// Tears it down after a failure, on that thread, once no rank holds the exit.
+    pub abort: unhang_hook_fn,
+    /// Runs first after a failure, on that thread, as a protected section.
+    pub on_failure: unhang_hook_fn,
+    /// Prints every thread's stack, on a library thread. If `exiting`, the process ends in 0.2 s.
+    pub print_stacks: Option<unsafe extern "C" fn(exiting: i32, context: *mut c_void)>,
+    /// Flushes output other than C's stdio, on a library thread, before the guard ends the process.
+    pub flush: unhang_context_fn,
+    /// Fills `probe`. It runs now and then on a library thread, and on the thread that leaves.
+    pub probe: Option<unsafe extern "C" fn(probe: *mut unhang_probe, context: *mut c_void)>,
+    /// Passed to each hook.
+    pub context: *mut c_void,
+    /// Releases `context`, on any thread, once the guard is freed and no deadline of its runs.
+    pub release_context: unhang_context_fn,
+    /// How long a rank has to notice another's failure: `UNHANG_GRACE`, 1 s.
+    pub grace_ms: i64,
+    /// How long it then has to unwind: `UNHANG_DEADLINE`, 10 s.
+    pub deadline_ms: i64,
+    /// How long a section holds the exit after a failure: `UNHANG_PROTECT`, 10 minutes.
+    pub protect_ms: i64,
+    /// How long no rank may advance before a report: `UNHANG_STALL_REPORT`, 5 minutes.
+    pub stall_report_ms: i64,
+    /// How long before that fails the job: `UNHANG_STALL_TIMEOUT`, never.
+    pub stall_timeout_ms: i64,
+    /// How long `clean` may take, once all have finished, before a report: `UNHANG_FINISH_REPORT`,
+    /// 1 minute.
+    pub finish_report_ms: i64,
+    /// How long before that fails the job: `UNHANG_FINISH_TIMEOUT`, 10 minutes.
+    pub finish_timeout_ms: i64,
+    /// How long entering waits for the other ranks: `UNHANG_JOIN`, 3 s.
+    pub join_ms: i64,
+    /// How long a host may be silent before it is reported: `UNHANG_UNREACHABLE`, 60 s.
+    pub unreachable_ms: i64,
+    /// This process's rank, or NULL to detect it.
+    pub rank: *const unhang_rank_info,
+    /// Sets the lifeline up, or NULL.
+    pub rendezvous: *const unhang_rendezvous,
+    /// Signals that ask every rank to stop at one step: `UNHANG_STOP_SIGNALS`, none.
+    pub stop_signals: *const i32,
+    /// How many of them there are.
+    pub stop_signal_count: usize,
+    /// A shared directory that sets the lifeline up without `rendezvous`: `UNHANG_RENDEZVOUS`.
+    pub rendezvous_directory: *const c_char,
+    /// The lifeline's interfaces or addresses, with commas between: `UNHANG_INTERFACE`, all.
+    pub network_interface: *const c_char,
+    /// The lifeline's ports, such as "20000-20100": `UNHANG_PORTS`, any.
+    pub ports: *const c_char,
+    /// Where to write a failure's JSON report: `UNHANG_REPORT`, nowhere.
+    pub report_path: *const c_char,
+    /// `UNHANG_ON_DEADLINE_EXIT` or `UNHANG_ON_DEADLINE_REPORT`: `UNHANG_ON_DEADLINE`, exit.
+    pub on_deadline: i32,
+    /// Non-zero makes reporting the default, as suits a notebook.
+    pub interactive: i32,
+    /// `UNHANG_GUARD_CONNECT_LATER`, or 0.
+    pub flags: u64,
+}
+
+// SAFETY: `repr(C)`, `size` first, no padding, and valid when zeroed.
+unsafe impl SizedStruct for unhang_rendezvous {}
+// SAFETY: as above.
+unsafe impl SizedStruct for unhang_guard_options {}
+
+/// cbindgen:ignore
+pub(super) struct Callbacks {
+    publish: unsafe extern "C" fn(*const c_char, *mut c_void) -> unhang_status,
+    lookup: unsafe extern "C" fn(i32, *mut c_char, usize, *mut c_void) -> unhang_status,
+    pub(super) context: Arc<Context>,
+}
+
+impl Callbacks {
+    pub(super) unsafe fn read(pointer: *const unhang_rendezvous) -> Result<Arc<Self>> {
+        // SAFETY: the caller's struct.
+        let given = unsafe { pointers::read_struct(pointer, "rendezvous") }?;
+        Ok(Arc::new(Self {
+            publish: given
+                .publish
+                .ok_or_else(|| pointers::null("rendezvous->publish"))?,
+            lookup: given
+                .lookup
+                .ok_or_else(|| pointers::null("rendezvous->lookup"))?,
+            context: Context::offered(given.context, given.release_context),
+        }))
+    }
+}
+
+impl Rendezvous for Callbacks {
+    fn publish(&self, card: &str) -> Result<()> {
+        let card = CString::new(card).unwrap_or_default();
+        // SAFETY: the caller gave this function for this context.
+        last_error::from_callback("publish", || unsafe {
+            (self.publish)(card.as_ptr(), self.context.pointer())
+        })
+    }
+
+    fn lookup(&self, rank: u32) -> Result<Option<String>> {
+        let mut card = [0u8; UNHANG_CARD_CAPACITY];
+        let mut is_missing = false;
+        last_error::from_callback("lookup", || {
+            // SAFETY: as above, and the capacity is the buffer's.
+            let status = unsafe {
+                (self.lookup)(
+                    rank as i32,
+                    card.as_mut_ptr().cast(),
+                    card.len(),
+                    self.context.pointer(),
+                )
+            };
+            is_missing = status == UNHANG_TIMEOUT;
+            if is_missing { UNHANG_OK } else { status }
+        })?;
+        Ok(CStr::from_bytes_until_nul(&card)
+            .ok()
+            .filter(|_| !is_missing)
+            .map(|card| card.to_string_lossy().into_owned()))
+    }
+}
+
+unsafe fn path(pointer: *const c_char) -> Option<PathBuf> {
+    // SAFETY: a C string or NULL.
+    (!pointer.is_null())
+        .then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(pointer) }.to_bytes()).into())
+}
+
+/// The options, and the contexts to take if the guard is made.
+pub(super) unsafe fn read(
+    pointer: *const unhang_guard_options,
+) -> Result<(Options, Vec<Arc<Context>>)> {
+    // SAFETY: the caller's struct.
+    let given = unsafe { pointers::read_struct(pointer, "options") }?;
+    let context = Context::offered(given.context, given.release_context);
+    let mut options = hooks(&given, &context);
+    for (limit, milliseconds, name) in [
+        (&mut options.grace, given.grace_ms, "grace_ms"),
+        (&mut options.deadline, given.deadline_ms, "deadline_ms"),
+        (&mut options.protect, given.protect_ms, "protect_ms"),
+        (
+            &mut options.stall_report,
+            given.stall_report_ms,
+            "stall_report_ms",
+        ),
+        (
+            &mut options.stall_timeout,
+            given.stall_timeout_ms,
+            "stall_timeout_ms",
+        ),
+        (
+            &mut options.finish_report,
+            given.finish_report_ms,
+            "finish_report_ms",
+        ),
+        (
+            &mut options.finish_timeout,
+            given.finish_timeout_ms,
+            "finish_timeout_ms",
+        ),
+        (&mut options.join, given.join_ms, "join_ms"),
+        (
+            &mut options.unreachable,
+            given.unreachable_ms,
+            "unreachable_ms",
+        ),
+    ] {
+        *limit = pointers::limit(milliseconds, name)?;
+    }
+    options.on_deadline = match given.on_deadline {
+        0 => None,
+        UNHANG_ON_DEADLINE_EXIT => Some(OnDeadline::Exit),
+        UNHANG_ON_DEADLINE_REPORT => Some(OnDeadline::Report),
+        other => {
+            return Err(Error::invalid(format!(
+                "on_deadline is {other}; pass UNHANG_ON_DEADLINE_EXIT, UNHANG_ON_DEADLINE_REPORT or 0"
+            )));
+        }
+    };
+    options.interactive = given.interactive != 0;
+    options.connect_later = pointers::flags(given.flags, UNHANG_GUARD_CONNECT_LATER, "flags")? != 0;
+    // SAFETY: each pointer is NULL, or as its field describes.
+    let rendezvous = unsafe {
+        options.stop_signals = match given.stop_signal_count {
+            0 => Vec::new(),
+            count @ 1..=64 => std::slice::from_raw_parts(
+                pointers::handle(given.stop_signals, "stop_signals").map(|_| given.stop_signals)?,
+                count,
+            )
+            .to_vec(),
+            count => {
+                return Err(Error::invalid(format!(
+                    "stop_signal_count is {count}; there are at most 64 signals"
+                )));
+            }
+        };
+        options.rank = rank::read(given.rank)?;
+        options.rendezvous_directory = path(given.rendezvous_directory);
+        options.report_path = path(given.report_path);
+        options.network_interface = pointers::text(given.network_interface);
+        options.ports = pointers::text(given.ports);
+        (!given.rendezvous.is_null())
+            .then(|| Callbacks::read(given.rendezvous))
+            .transpose()?
+    };
+    let contexts = rendezvous
+        .iter()
+        .map(|callbacks| Arc::clone(&callbacks.context))
+        .chain([context])
+        .collect();
+    options.rendezvous = rendezvous.map(|callbacks| callbacks as _);
+    Ok((options, contexts))
+}
+
+fn hooks(given: &unhang_guard_options, context: &Arc<Context>) -> Options {
+    let hook = |name, function: unhang_hook_fn| {
+        let (identity, context) = (
+            (function? as usize, given.context as usize),
+            Arc::clone(context),
+        );
+        let mut hook = Hook::new(move || context.run(name, function));
+        hook.identity = Some(identity);
+        Some(hook)
+    };
+    let [for_stacks, for_flush, for_probe] = [(); 3].map(|()| Arc::clone(context));
+    Options {
+        clean: hook("clean", given.clean),
+        abort: hook("abort", given.abort),
+        on_failure: hook("on_failure", given.on_failure),
+        // SAFETY: the caller gave this function for this context.
+        print_stacks: given.print_stacks.map(|print| {
+            Arc::new(move |exiting: bool| unsafe { print(exiting.into(), for_stacks.pointer()) })
+                as _
+        }),
+        // SAFETY: as above.
+        flush: given
+            .flush
+            .map(|flush| Arc::new(move || unsafe { flush(for_flush.pointer()) }) as _),
+        probe: given.probe.map(|probe| {
+            Arc::new(move || {
+                let unknown = UNHANG_UNKNOWN.into();
+                let mut found = unhang_probe {
+                    size: size_of::<unhang_probe>(),
+                    collectives: unknown,
+                    waiting_for: unknown,
+                };
+                // SAFETY: as above.
+                unsafe { probe(&mut found, for_probe.pointer()) };
+                Probe {
+                    collectives: found.collectives.try_into().ok(),
+                    waiting_for: found.waiting_for.try_into().ok(),
+                }
+            }) as _
+        }),
+        ..Options::default()
+    }
+}

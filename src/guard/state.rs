@@ -1,0 +1,492 @@
+//! All that a job knows, and the one function that brings it up to date.
+//!
+//! It lives under the job's lock. Nothing here blocks, or runs or drops the user's code.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::STEPS;
+use super::cause::{self, EXIT_FAILED};
+use super::connection::Connection;
+use super::lane::Lane;
+use super::limits::{Limits, in_seconds};
+use super::machine::{Action, Event, Machine, View, plus};
+use super::member::{Member, OpenSection};
+use super::options::Failure;
+use super::preemption::{self, Preemption, Ruling};
+use super::reporter::Reporter;
+use super::settings::Settings;
+use super::watch::Watch;
+use super::watchdog::Watchdog;
+use crate::lifeline::{Board, Cause, CauseKind, Fact, Position, RankSet};
+use crate::os::poll::Waker;
+use crate::os::{process, signals};
+use crate::rank::Rank;
+use crate::{Deadline, Error, Result, Status, registry};
+
+/// How long the last message, the flush and the stacks get before the process ends without them.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+
+pub struct State {
+    pub machine: Machine,
+    pub limits: Limits,
+    pub rank: Rank,
+    pub host: String,
+    pub board: Board,
+    pub connection: Connection,
+    pub members: Vec<Arc<Member>>,
+    pub sections: Vec<OpenSection>,
+    pub label: String,
+    pub preemption: Preemption,
+    pub watch: Watch,
+    pub reporter: Reporter,
+    pub canceller: Lane,
+    pub stack_printer: Lane,
+    pub watchdog: Watchdog,
+    /// The settled cause, once there is one.
+    pub cause: Option<Cause>,
+    pub may_abort: bool,
+    /// The board's cause at the last announcement.
+    announced: Option<Cause>,
+    /// This rank's own error, and whether it has been printed.
+    own: Option<(Cause, Failure, bool)>,
+    term_waits_since: Option<Instant>,
+    holds_term: bool,
+    is_exiting: bool,
+}
+
+impl State {
+    pub fn new(settings: &Settings, waker: &Arc<Waker>) -> Result<Self> {
+        Ok(Self {
+            machine: Machine::default(),
+            limits: settings.limits,
+            rank: settings.rank.clone(),
+            host: process::host_name(),
+            board: Board::default(),
+            connection: Connection::new(waker),
+            members: Vec::new(),
+            sections: Vec::new(),
+            label: String::new(),
+            preemption: Preemption::default(),
+            watch: Watch::new(waker),
+            reporter: Reporter::new(waker),
+            canceller: Lane::new("unhang-cancel", waker),
+            stack_printer: Lane::new("unhang-stacks", waker),
+            watchdog: Watchdog::start()?,
+            cause: None,
+            may_abort: false,
+            announced: None,
+            own: None,
+            term_waits_since: None,
+            holds_term: false,
+            is_exiting: false,
+        })
+    }
+
+    pub fn open_members(&self) -> impl DoubleEndedIterator<Item = &Arc<Member>> {
+        self.members.iter().filter(|member| !member.has_left())
+    }
+
+    /// The innermost guard's hook of some kind.
+    pub fn hook<T: Clone>(&self, of: impl Fn(&Member) -> &Option<T>) -> Option<T> {
+        self.members
+            .iter()
+            .rev()
+            .find_map(|member| of(member).clone())
+    }
+
+    pub fn position(&self, now: Instant) -> Position {
+        Position {
+            rank: self.rank.rank,
+            host: self.host.clone(),
+            step: STEPS.get().count(),
+            collectives: self.watch.probe.collectives,
+            label: self.label.clone(),
+            is_protected: !self.sections.is_empty(),
+            is_finished: self.board.finished.contains(self.rank.rank),
+            idle_ms: self.watch.activity.idle(now).as_millis() as u64,
+        }
+    }
+
+    pub fn exit_status(&self) -> i32 {
+        let own_status = self
+            .own
+            .as_ref()
+            .and_then(|(_, failure, _)| failure.exit_status);
+        match self
+            .cause
+            .as_ref()
+            .or(self.board.cause.as_ref())
+            .map_or(EXIT_FAILED, |cause| cause.exit_status(self.rank.rank))
+        {
+            EXIT_FAILED => own_status.map_or(EXIT_FAILED, i32::from),
+            status => status,
+        }
+    }
+
+    /// The error for this rank's own code, once the cause is settled.
+    pub fn error(&self) -> Option<Error> {
+        self.cause
+            .as_ref()
+            .map(|cause| Error::failed(cause.summary()))
+    }
+
+    /// Steps 1 and 2 of the failure path: arms the deadline, sends the notice, prints the error.
+    pub fn raise(&mut self, failure: Failure) {
+        let had_noticed = self.machine.has_noticed();
+        if !self.machine.is_failing() && self.limits.may_exit && self.sections.is_empty() {
+            // Before anything that allocates, as the failure may be a lack of memory.
+            self.watchdog.set(
+                plus(Deadline::after(LAST_WORDS), self.limits.deadline),
+                EXIT_FAILED,
+            );
+        }
+        if self.own.is_none() {
+            let own = cause::of_failure(&self.position(Instant::now()), &failure);
+            let may_be_first =
+                self.cause.is_none() && self.board.cause.as_ref().is_none_or(|known| own < *known);
+            let repeats_the_cause = had_noticed
+                && self.cause.as_ref().is_some_and(|known| {
+                    own.message.contains(&known.summary()) || own.message.contains(&known.message)
+                });
+            if may_be_first {
+                self.board.post(Fact::Cause(own.clone()));
+            } else if !own.is_symptom && !failure.is_printed && !repeats_the_cause {
+                self.reporter.say(&format!("also, {}", own.summary()));
+            }
+            let prints_now = may_be_first && !own.is_symptom;
+            self.own = Some((own.clone(), failure, false));
+            self.drive_with(Event::Fail, |state| {
+                if prints_now {
+                    state.print_own(&own);
+                }
+            });
+        } else {
+            self.drive(Event::Fail);
+        }
+    }
+
+    pub fn drive(&mut self, event: Event) -> Vec<Action> {
+        self.drive_with(event, |_| {})
+    }
+
+    /// Feeds `event` to the machine, and does all that follows from it.
+    fn drive_with(&mut self, mut event: Event, once_sent: impl FnOnce(&mut Self)) -> Vec<Action> {
+        let now = Instant::now();
+        let mut once_sent = Some(once_sent);
+        let mut taken = Vec::new();
+        self.advance_preemption(now);
+        loop {
+            let view = self.view();
+            let actions = self.machine.on(
+                std::mem::replace(&mut event, Event::Tick),
+                &view,
+                &self.limits,
+                now,
+            );
+            self.keep_promises(&view, now);
+            self.connection.send(&mut self.board);
+            once_sent.take().into_iter().for_each(|then| then(self));
+            actions.iter().for_each(|&action| self.perform(action, now));
+            if self.cause.is_some()
+                && self.announced != self.board.cause
+                && self.machine.is_failing()
+            {
+                self.announce();
+            }
+            if self.cause.is_some() && self.reporter.is_idle() {
+                self.board.post(Fact::Told(RankSet::of(self.rank.rank)));
+            }
+            let is_at_rest = actions.is_empty() && self.view() == view;
+            taken.extend(actions);
+            if is_at_rest {
+                break;
+            }
+        }
+        self.connection.send(&mut self.board);
+        if self.is_exiting && self.reporter.is_idle() && self.connection.scout.is_idle() {
+            self.watchdog.set(Deadline::Now, self.exit_status());
+        }
+        taken
+    }
+
+    pub fn wake_at(&self, now: Instant) -> Deadline {
+        let term = self
+            .term_release()
+            .filter(|&at| at > Deadline::At(now))
+            .unwrap_or(Deadline::Never);
+        self.machine
+            .wake_at(&self.limits, now)
+            .min(self.preemption.wake_at(self.limits.agree, now))
+            .min(term)
+    }
+
+    fn view(&self) -> View {
+        let (board, me) = (&self.board, self.rank.rank);
+        let is_linked = self.connection.lifeline.is_some();
+        let has_holder = is_linked && !board.holders().without(&RankSet::of(me)).is_empty();
+        View {
+            has_cause: board.cause.is_some(),
+            awaits_better_cause: is_linked
+                && board.cause.as_ref().is_some_and(|cause| cause.is_symptom),
+            all_finished: self
+                .rank
+                .world_size
+                .is_some_and(|size| board.finished.covers(size)),
+            all_heard: !is_linked || board.all_present_are_in(&board.heard),
+            all_told: board.told.contains(me)
+                && (!is_linked || board.all_present_are_in(&board.told)),
+            held_here: self
+                .sections
+                .iter()
+                .filter(|section| !section.is_collective)
+                .map(|section| section.limit)
+                .max(),
+            held_elsewhere: has_holder.then(|| Duration::from_millis(board.holds.longest_ms)),
+            has_save_to_make: self
+                .members
+                .iter()
+                .any(|member| member.on_failure.is_pending()),
+        }
+    }
+
+    /// Brings the deadline, the hold, SIGTERM and `step` into line with the machine.
+    fn keep_promises(&mut self, view: &View, now: Instant) {
+        if !self.is_exiting {
+            self.watchdog.set(
+                plus(self.machine.exit_by(&self.limits), LAST_WORDS),
+                self.exit_status(),
+            );
+        }
+        if self.machine.is_failing() {
+            let hold = self.machine.hold(view, &self.limits, now);
+            self.board.set_hold(
+                self.rank.rank,
+                hold.map(|limit| limit.as_millis().try_into().unwrap_or(u64::MAX)),
+            );
+            self.board.post(Fact::Heard(RankSet::of(self.rank.rank)));
+        }
+        if self.machine.is_over() {
+            return;
+        }
+        if self.machine.is_failing() || self.preemption.ruling != Ruling::GoOn {
+            STEPS.get().divert();
+        } else {
+            STEPS.get().let_through();
+        }
+        self.term_waits_since = self
+            .term_waits_since
+            .or(signals::term_is_waiting().then_some(now));
+        let is_saving = !self.sections.is_empty()
+            && self.term_release().is_none_or(|at| at > Deadline::At(now));
+        let holds_term = if self.machine.is_failing() {
+            self.machine.must_stay() || self.is_exiting
+        } else {
+            is_saving
+        };
+        if holds_term != std::mem::replace(&mut self.holds_term, holds_term) {
+            if holds_term {
+                signals::hold_term()
+            } else {
+                signals::release_term()
+            }
+        }
+        self.term_waits_since = self.term_waits_since.filter(|_| !self.sections.is_empty());
+    }
+
+    /// A section holds SIGTERM for its limit at most, so that it cannot make the process immortal.
+    fn term_release(&self) -> Option<Deadline> {
+        Some(plus(
+            Deadline::At(self.term_waits_since?),
+            self.sections.iter().map(|section| section.limit).max()?,
+        ))
+    }
+
+    fn advance_preemption(&mut self, now: Instant) {
+        if self.machine.is_over() {
+            return;
+        }
+        let world_size = self
+            .rank
+            .world_size
+            .filter(|&size| size == 1 || self.connection.lifeline.is_some());
+        match (signals::take_stop_request().map(signals::name), world_size) {
+            (Some(signal), Some(_)) => self.preemption.request(signal, &mut self.board),
+            (Some(signal), None) => self.reporter.say(&preemption::no_stop(
+                self.rank.rank,
+                &signal,
+                "there is no lifeline to agree over",
+            )),
+            (None, _) => {}
+        }
+        let world_size = self.rank.world_size.unwrap_or(u32::MAX);
+        let outcome = self.preemption.advance(
+            &mut self.board,
+            self.rank.rank,
+            world_size,
+            STEPS.get(),
+            self.limits.agree,
+            now,
+        );
+        if let Some(outcome) = outcome.filter(|_| !self.machine.is_failing()) {
+            self.reporter.say(&outcome);
+        }
+    }
+
+    fn perform(&mut self, action: Action, now: Instant) {
+        let slow_clean = |limit| {
+            format!(
+                "every rank finished {} ago, and clean has not returned",
+                in_seconds(limit)
+            )
+        };
+        match action {
+            Action::Clean => self.post_finish(now),
+            Action::ReportSlowClean => {
+                self.reporter.say(&format!(
+                    "rank {}: {}",
+                    self.rank.rank,
+                    slow_clean(self.limits.finish_report)
+                ));
+                self.print_stacks();
+            }
+            Action::GiveUpOnClean => {
+                let cause = cause::at(
+                    &self.position(now),
+                    CauseKind::Teardown,
+                    &slow_clean(self.limits.finish_timeout),
+                );
+                self.board.post(Fact::Cause(cause));
+            }
+            Action::Announce => self.announce(),
+            Action::CancelReadAhead => {
+                let reason = Error::new(
+                    Status::Cancelled,
+                    self.cause.as_ref().map(Cause::summary).unwrap_or_default(),
+                );
+                self.canceller
+                    .push(move || registry::cancel_read_ahead(&reason));
+            }
+            Action::Abort => self.may_abort = true,
+            Action::GraceOver => self.exit(None),
+            Action::DeadlineOver => {
+                let late = format!(
+                    "rank {} is still running {} after the failure",
+                    self.rank.rank,
+                    in_seconds(self.limits.deadline)
+                );
+                if self.limits.may_exit {
+                    self.exit(Some(format!(
+                        "{late}, and exits now with status {}",
+                        self.exit_status()
+                    )));
+                } else {
+                    self.reporter
+                        .say(&format!("{late}; call disarm if it has recovered"));
+                    self.print_stacks();
+                }
+            }
+        }
+    }
+
+    pub fn post_finish(&mut self, now: Instant) {
+        if self.board.first_finish.is_none() {
+            self.board
+                .post(Fact::FirstFinish(cause::now_us(), self.position(now)));
+        }
+        self.board.post(Fact::Finished(RankSet::of(self.rank.rank)));
+    }
+
+    pub fn print_stacks(&self) {
+        if let Some(print_stacks) = self
+            .hook(|member| &member.print_stacks)
+            .filter(|_| self.stack_printer.is_idle())
+        {
+            let printer = self.reporter.printer.clone();
+            self.stack_printer.push(move || {
+                printer.drain(Deadline::after(LAST_WORDS));
+                print_stacks(false);
+            });
+        }
+    }
+
+    fn print_own(&mut self, cause: &Cause) {
+        if let Some((_, failure, is_printed @ false)) = &mut self.own {
+            *is_printed = true;
+            let whole =
+                if failure.traceback.is_empty() && !cause.summary().ends_with(&failure.message) {
+                    &failure.message
+                } else {
+                    &failure.traceback
+                };
+            self.reporter.say(&format!(
+                "{}\n{}",
+                cause.summary(),
+                if failure.is_printed { "" } else { whole }
+            ));
+            self.reporter.write_error_file(cause, self.rank.rank);
+        }
+    }
+
+    /// Prints the settled cause. It runs again if word of an earlier failure comes late.
+    fn announce(&mut self) {
+        let Some(found) = self.board.cause.clone() else {
+            return;
+        };
+        let cause = match &self.board.first_finish {
+            Some((_, finished))
+                if found.kind == CauseKind::Engine && !self.board.finished.contains(found.rank) =>
+            {
+                cause::as_uneven(found.clone(), finished)
+            }
+            _ => found.clone(),
+        };
+        let me = self.rank.rank;
+        let is_repeat = self
+            .cause
+            .as_ref()
+            .is_some_and(|known| known.summary() == cause.summary());
+        if cause.was_raised_by(me) {
+            self.print_own(&cause);
+        } else if !is_repeat {
+            let correction = if self.cause.is_some() {
+                " (an earlier cause has come to light)"
+            } else {
+                ""
+            };
+            self.reporter
+                .say(&format!("rank {me} stops{correction}: {}", cause.summary()));
+            self.reporter.write_error_file(&cause, me);
+        }
+        // Both write the same bytes, so the report survives the loss of either.
+        if me == cause.reporter || me == 0 {
+            self.reporter.write_report(&cause, self.rank.world_size);
+        }
+        self.announced = Some(found);
+        self.cause = Some(cause);
+    }
+
+    /// Ends the process, once the last words are out or their time is up.
+    fn exit(&mut self, complaint: Option<String>) {
+        self.is_exiting = true;
+        self.watchdog
+            .set(Deadline::after(LAST_WORDS), self.exit_status());
+        let flush = self.hook(|member| &member.flush);
+        self.connection.withdraw();
+        self.reporter.filer.push(move || {
+            process::flush_stdio();
+            flush.inspect(|flush| flush());
+        });
+        if let Some(complaint) = complaint {
+            self.reporter.say(&complaint);
+            // Reading another thread's stack can crash, so it comes after all that matters.
+            if let Some(print_stacks) = self.hook(|member| &member.print_stacks) {
+                let filer = self.reporter.filer.clone();
+                self.reporter.printer.push(move || {
+                    filer.drain(Deadline::after(LAST_WORDS / 4));
+                    print_stacks(true);
+                });
+            }
+        }
+    }
+}
