@@ -179,6 +179,103 @@
 #define UNHANG_PROGRESS_ASCII 8
 
 /**
+ * The exit status of the rank that failed.
+ */
+#define UNHANG_EXIT_FAILED 1
+
+/**
+ * The exit status of a rank that followed it. The guard turns a follower's `exit(1)` into this.
+ */
+#define UNHANG_EXIT_FOLLOWED 75
+
+/**
+ * The exit status after `stall_timeout`, or a `clean` that never returned.
+ */
+#define UNHANG_EXIT_STALLED 124
+
+/**
+ * A failure flag: the engine raised it, so it may be the effect of another failure. The wording of
+ * Gloo and NCCL is recognised without it.
+ */
+#define UNHANG_ERROR_FROM_ENGINE 1
+
+/**
+ * A failure flag: the caller sees to printing the traceback.
+ */
+#define UNHANG_ERROR_PRINTED 2
+
+/**
+ * A failure flag: only arm, tell and print, as the stack has yet to unwind. Fail again afterwards.
+ */
+#define UNHANG_ERROR_UNWINDING 4
+
+/**
+ * A cause: an error left a rank's guard.
+ */
+#define UNHANG_CAUSE_ERROR 1
+
+/**
+ * A cause: the engine gave an error, and nothing explains it better.
+ */
+#define UNHANG_CAUSE_ENGINE 2
+
+/**
+ * A cause: a rank's process ended without a word.
+ */
+#define UNHANG_CAUSE_LOST 3
+
+/**
+ * A cause: a host has stopped answering, and the steps have stopped too.
+ */
+#define UNHANG_CAUSE_UNREACHABLE 4
+
+/**
+ * A cause: no rank advanced within `stall_timeout`.
+ */
+#define UNHANG_CAUSE_STALL 5
+
+/**
+ * A cause: a rank finished while others waited for its next collective.
+ */
+#define UNHANG_CAUSE_UNEVEN 6
+
+/**
+ * A cause: every rank finished, and a `clean` hook never returned.
+ */
+#define UNHANG_CAUSE_TEARDOWN 7
+
+/**
+ * When the deadline passes, end the process.
+ */
+#define UNHANG_ON_DEADLINE_EXIT 1
+
+/**
+ * When the deadline passes, only say so.
+ */
+#define UNHANG_ON_DEADLINE_REPORT 2
+
+/**
+ * A guard flag: `unhang_guard_connect` will set the lifeline up, so its lack is not reported.
+ */
+#define UNHANG_GUARD_CONNECT_LATER 1
+
+/**
+ * A card is ASCII, and fits in this many bytes with its NUL.
+ */
+#define UNHANG_CARD_CAPACITY 1024
+
+/**
+ * A section flag: it needs every rank, so it holds nothing once one has failed.
+ */
+#define UNHANG_PROTECT_COLLECTIVE 1
+
+/**
+ * A section flag: it goes on while its thread does other things, as an asynchronous save does.
+ * Leaving the guard waits for it, and a step on that thread still reports a failure.
+ */
+#define UNHANG_PROTECT_BACKGROUND 2
+
+/**
  * A snapshot of everything that is alive.
  */
 typedef struct unhang_census unhang_census;
@@ -206,6 +303,11 @@ typedef struct unhang_feed_batch unhang_feed_batch;
  * Pinned host memory for a worker to fill with one batch.
  */
 typedef struct unhang_feed_slot unhang_feed_slot;
+
+/**
+ * Wraps the life of a process group. It runs `clean` or `abort`, never both.
+ */
+typedef struct unhang_guard unhang_guard;
 
 /**
  * A job that was submitted to a pool.
@@ -241,6 +343,11 @@ typedef struct unhang_producer unhang_producer;
  * A progress bar.
  */
 typedef struct unhang_progress unhang_progress;
+
+/**
+ * An open protected section.
+ */
+typedef struct unhang_section unhang_section;
 
 /**
  * What a call that can fail returns: `UNHANG_OK`, or one of the statuses after it.
@@ -695,6 +802,248 @@ typedef struct unhang_progress_options {
    */
   int64_t log_interval_ms;
 } unhang_progress_options;
+
+/**
+ * What the collective engine can tell about this rank. Each field starts as `UNHANG_UNKNOWN`.
+ */
+typedef struct unhang_probe {
+  /**
+   * The size of the library's struct.
+   */
+  size_t size;
+  /**
+   * How many collectives this rank has started. A change counts as a step for the stall report.
+   */
+  int64_t collectives;
+  /**
+   * A finished rank for which this one is waiting in a collective. The job fails as uneven input
+   * if that holds for 3 s, with an unchanged count that is above the finished rank's.
+   */
+  int64_t waiting_for;
+} unhang_probe;
+
+/**
+ * Carries each rank's card to the others, through the engine's store or a collective.
+ *
+ * A card holds a secret: keep it out of logs. One left by an earlier run does no harm.
+ */
+typedef struct unhang_rendezvous {
+  /**
+   * `sizeof(unhang_rendezvous)`.
+   */
+  size_t size;
+  /**
+   * Offers this rank's card, in place of any earlier one. It runs once, on the thread that passed
+   * this struct. The card is "" if there is no new lifeline, so that a collective still has every
+   * rank; a store should then keep what it has.
+   */
+  unhang_status (*publish)(const char *card, void *context);
+  /**
+   * Copies a rank's card, with its NUL, or returns `UNHANG_TIMEOUT` if it is not there yet. It
+   * runs on a library thread, one call at a time, and may run before `publish` returns.
+   */
+  unhang_status (*lookup)(int32_t rank, char *card, size_t capacity, void *context);
+  /**
+   * Passed to both.
+   */
+  void *context;
+  /**
+   * Releases `context`, on any thread, once the lifeline is closed.
+   */
+  unhang_context_fn release_context;
+} unhang_rendezvous;
+
+/**
+ * A guard's hooks and limits. A limit is in milliseconds, or `UNHANG_ZERO` or `UNHANG_FOREVER`.
+ * What is left zero comes from the variable named, or else is the default.
+ */
+typedef struct unhang_guard_options {
+  /**
+   * `sizeof(unhang_guard_options)`.
+   */
+  size_t size;
+  /**
+   * Tears the process group down after success, on the thread that leaves the guard.
+   */
+  unhang_hook_fn clean;
+  /**
+   * Tears it down after a failure, on that thread, once no rank holds the exit.
+   */
+  unhang_hook_fn abort;
+  /**
+   * Runs first after a failure, on that thread, as a protected section.
+   */
+  unhang_hook_fn on_failure;
+  /**
+   * Prints every thread's stack, on a library thread. If `exiting`, the process ends in 0.2 s.
+   */
+  void (*print_stacks)(int32_t exiting, void *context);
+  /**
+   * Flushes output other than C's stdio, on a library thread, before the guard ends the process.
+   */
+  unhang_context_fn flush;
+  /**
+   * Fills `probe`. It runs now and then on a library thread, and on the thread that leaves.
+   */
+  void (*probe)(struct unhang_probe *probe, void *context);
+  /**
+   * Passed to each hook.
+   */
+  void *context;
+  /**
+   * Releases `context`, on any thread, once the guard is freed and no deadline of its runs.
+   */
+  unhang_context_fn release_context;
+  /**
+   * How long a rank has to notice another's failure: `UNHANG_GRACE`, 1 s.
+   */
+  int64_t grace_ms;
+  /**
+   * How long it then has to unwind: `UNHANG_DEADLINE`, 10 s.
+   */
+  int64_t deadline_ms;
+  /**
+   * How long a section holds the exit after a failure: `UNHANG_PROTECT`, 10 minutes.
+   */
+  int64_t protect_ms;
+  /**
+   * How long no rank may advance before a report: `UNHANG_STALL_REPORT`, 5 minutes.
+   */
+  int64_t stall_report_ms;
+  /**
+   * How long before that fails the job: `UNHANG_STALL_TIMEOUT`, never.
+   */
+  int64_t stall_timeout_ms;
+  /**
+   * How long `clean` may take, once all have finished, before a report: `UNHANG_FINISH_REPORT`,
+   * 1 minute.
+   */
+  int64_t finish_report_ms;
+  /**
+   * How long before that fails the job: `UNHANG_FINISH_TIMEOUT`, 10 minutes.
+   */
+  int64_t finish_timeout_ms;
+  /**
+   * How long entering waits for the other ranks: `UNHANG_JOIN`, 3 s.
+   */
+  int64_t join_ms;
+  /**
+   * How long a host may be silent before it is reported: `UNHANG_UNREACHABLE`, 60 s.
+   */
+  int64_t unreachable_ms;
+  /**
+   * This process's rank, or NULL to detect it.
+   */
+  const struct unhang_rank_info *rank;
+  /**
+   * Sets the lifeline up, or NULL.
+   */
+  const struct unhang_rendezvous *rendezvous;
+  /**
+   * Signals that ask every rank to stop at one step: `UNHANG_STOP_SIGNALS`, none.
+   */
+  const int32_t *stop_signals;
+  /**
+   * How many of them there are.
+   */
+  size_t stop_signal_count;
+  /**
+   * A shared directory that sets the lifeline up without `rendezvous`: `UNHANG_RENDEZVOUS`.
+   */
+  const char *rendezvous_directory;
+  /**
+   * The lifeline's interfaces or addresses, with commas between: `UNHANG_INTERFACE`, all.
+   */
+  const char *network_interface;
+  /**
+   * The lifeline's ports, such as "20000-20100": `UNHANG_PORTS`, any.
+   */
+  const char *ports;
+  /**
+   * Where to write a failure's JSON report: `UNHANG_REPORT`, nowhere.
+   */
+  const char *report_path;
+  /**
+   * `UNHANG_ON_DEADLINE_EXIT` or `UNHANG_ON_DEADLINE_REPORT`: `UNHANG_ON_DEADLINE`, exit.
+   */
+  int32_t on_deadline;
+  /**
+   * Non-zero makes reporting the default, as suits a notebook.
+   */
+  int32_t interactive;
+  /**
+   * `UNHANG_GUARD_CONNECT_LATER`, or 0.
+   */
+  uint64_t flags;
+} unhang_guard_options;
+
+/**
+ * An error on its way out of a guard.
+ */
+typedef struct unhang_failure {
+  /**
+   * `sizeof(unhang_failure)`.
+   */
+  size_t size;
+  /**
+   * What went wrong.
+   */
+  const char *message;
+  /**
+   * Where, or NULL. Only the rank that failed first prints it.
+   */
+  const char *traceback;
+  /**
+   * The status to end with if the deadline passes, from 1 to 255, in place of 1.
+   */
+  int32_t exit_status;
+  /**
+   * `UNHANG_ERROR_` flags.
+   */
+  uint32_t flags;
+} unhang_failure;
+
+/**
+ * The failure that ended the job. All but `is_local` and `exit_status` is the same on every rank.
+ */
+typedef struct unhang_cause {
+  /**
+   * `sizeof(unhang_cause)`, set by the caller.
+   */
+  size_t size;
+  /**
+   * An `UNHANG_CAUSE_` value. Later releases may add more.
+   */
+  int32_t kind;
+  /**
+   * The rank at fault.
+   */
+  int32_t rank;
+  /**
+   * How many steps it had taken, or `UNHANG_UNKNOWN`.
+   */
+  int64_t step;
+  /**
+   * 1 if the error was raised on this rank.
+   */
+  int32_t is_local;
+  /**
+   * The status with which this rank should end.
+   */
+  int32_t exit_status;
+  /**
+   * The host of the rank at fault.
+   */
+  char host[256];
+  /**
+   * The error's text.
+   */
+  char message[4096];
+  /**
+   * The one line that every rank prints.
+   */
+  char summary[4608];
+} unhang_cause;
 
 /**
  * Options of `unhang_feed_new`.
@@ -1337,6 +1686,154 @@ unhang_status unhang_progress_pause(void);
  * Ends one `unhang_progress_pause`, from any thread. Returns `UNHANG_OK`.
  */
 unhang_status unhang_progress_resume(void);
+
+/**
+ * Enters a guard, and waits up to `join_ms` for the other ranks. The caller frees `*guard`.
+ *
+ * Leave it with `unhang_guard_finish` or `unhang_guard_fail`. Inside it, `exit(0)` finishes and any
+ * other status fails. If there can be no lifeline, it says why and works within this process.
+ *
+ * A guard inside another joins it: its finish runs only its own `clean`, its failure fails the job,
+ * and its limits apply while it is open. A hook with the same function and context as an outer one
+ * is left to that one. A new guard after a failure disarms the old deadline.
+ *
+ * Under `UNHANG_DISABLE=1` a guard only runs `clean`, on both paths.
+ */
+unhang_status unhang_guard_new(const struct unhang_guard_options *options,
+                               struct unhang_guard **guard);
+
+/**
+ * Sets the lifeline up after entering, and waits up to `join_ms`. A NULL `rank` is detected.
+ *
+ * A lifeline that is up with this rank and world size is kept. Trouble is printed, not returned.
+ */
+unhang_status unhang_guard_connect(struct unhang_guard *guard,
+                                   const struct unhang_rank_info *rank,
+                                   const struct unhang_rendezvous *rendezvous);
+
+/**
+ * Waits until every rank has joined the lifeline.
+ *
+ * Gives `UNHANG_TIMEOUT`, `UNHANG_FAILED` if the job failed first, `UNHANG_UNAVAILABLE` if there is
+ * no lifeline, or `UNHANG_INVALID` if ranks claim one number or disagree on the world size.
+ */
+unhang_status unhang_guard_lifeline(struct unhang_guard *guard, int64_t timeout_ms);
+
+/**
+ * Counts a step. All ranks must call it equally often if they use stop signals.
+ *
+ * Gives `UNHANG_STOP` from the agreed stop step on, or `UNHANG_FAILED`, with the cause as the
+ * message, once any rank has failed. After a signal or a failure it may wait for the other ranks,
+ * for at most 10 s.
+ */
+unhang_status unhang_guard_step(struct unhang_guard *guard);
+
+/**
+ * `unhang_guard_step` on the active guard, or `UNHANG_OK` without one.
+ */
+unhang_status unhang_step(void);
+
+/**
+ * Says where this rank is, such as "eval", for the stall report. NULL or "" clears it.
+ */
+unhang_status unhang_guard_set_label(struct unhang_guard *guard, const char *label);
+
+/**
+ * `unhang_guard_set_label` on the active guard, or nothing without one.
+ */
+unhang_status unhang_set_label(const char *label);
+
+/**
+ * Has the kernel kill a child of this process when this process ends, however it ends.
+ *
+ * That outlasts the guard. Any other `pid` gives `UNHANG_INVALID`.
+ */
+unhang_status unhang_guard_adopt(struct unhang_guard *guard, int64_t pid);
+
+/**
+ * The success path: waits for sections that are still open elsewhere, tells the other ranks, and
+ * runs `clean` on this thread.
+ *
+ * If `clean` or any rank has failed, it takes the failure path and gives `UNHANG_FAILED`.
+ */
+unhang_status unhang_guard_finish(struct unhang_guard *guard);
+
+/**
+ * 1 if `rank` is known to have finished, or else 0. A NULL guard is the active one.
+ */
+int32_t unhang_guard_rank_finished(struct unhang_guard *guard, int32_t rank);
+
+/**
+ * 1 if a guard is open or its deadline still runs, or else 0.
+ */
+int32_t unhang_guard_active(void);
+
+/**
+ * 1 if `UNHANG_DISABLE` turns guards into a pass-through, or else 0.
+ */
+int32_t unhang_guard_disabled(void);
+
+/**
+ * Frees a guard. One that is still open counts as finished, and runs no hook. It never disarms.
+ */
+void unhang_guard_free(struct unhang_guard *guard);
+
+/**
+ * The failure path. It arms the deadline, tells the other ranks, prints the error, runs
+ * `on_failure`, cancels read-ahead, waits until no rank holds the exit, and runs `abort`.
+ *
+ * Hooks run on this thread, and its own sections end. It gives `UNHANG_OK` with the deadline still
+ * armed, so go on to exit, or disarm. On a guard that has been left it does nothing.
+ */
+unhang_status unhang_guard_fail(struct unhang_guard *guard, const char *message);
+
+/**
+ * `unhang_guard_fail` with more to say. A NULL guard fails every open one, or gives
+ * `UNHANG_UNAVAILABLE` if none is active.
+ */
+unhang_status unhang_guard_fail_with(struct unhang_guard *guard,
+                                     const struct unhang_failure *failure);
+
+/**
+ * `UNHANG_FAILED`, with the cause as the message, if another rank has failed, or else `UNHANG_OK`.
+ *
+ * Like a step, it tells the guard that the trainer has noticed.
+ */
+unhang_status unhang_guard_check(void);
+
+/**
+ * Fills `cause`, or gives `UNHANG_UNAVAILABLE` if nothing has failed. A NULL guard is the active one.
+ */
+unhang_status unhang_guard_cause(struct unhang_guard *guard,
+                                 struct unhang_cause *cause);
+
+/**
+ * Ends the deadline that a failure armed, and leaves the lifeline. With no failure it does nothing.
+ * A NULL guard is the active one.
+ */
+unhang_status unhang_guard_disarm(struct unhang_guard *guard);
+
+/**
+ * Opens a section, such as a checkpoint, that holds back SIGTERM and, after a failure, the exit of
+ * every rank. The caller frees `*section`, which is NULL if the guard is disabled.
+ *
+ * `limit_ms` runs from the failure, and 0 is the guard's own limit. Until the section ends, a step
+ * on this thread reports no failure, and read-ahead is not cancelled.
+ */
+unhang_status unhang_guard_protect(struct unhang_guard *guard,
+                                   int64_t limit_ms,
+                                   uint64_t flags,
+                                   struct unhang_section **section);
+
+/**
+ * `unhang_guard_protect` on the active guard. Without one, it gives `UNHANG_OK` and NULL.
+ */
+unhang_status unhang_protect(int64_t limit_ms, uint64_t flags, struct unhang_section **section);
+
+/**
+ * Ends a section, from any thread. A SIGTERM that was held is delivered now.
+ */
+void unhang_section_free(struct unhang_section *section);
 
 /**
  * Counts the GPUs that this process sees. This starts the driver, but makes no context.

@@ -30,11 +30,31 @@
 #define UNHANG_PROGRESS_DECIMAL 2
 #define UNHANG_PROGRESS_BINARY 4
 #define UNHANG_PROGRESS_ASCII 8
+#define UNHANG_EXIT_FAILED 1
+#define UNHANG_EXIT_FOLLOWED 75
+#define UNHANG_EXIT_STALLED 124
+#define UNHANG_ERROR_FROM_ENGINE 1
+#define UNHANG_ERROR_PRINTED 2
+#define UNHANG_ERROR_UNWINDING 4
+#define UNHANG_CAUSE_ERROR 1
+#define UNHANG_CAUSE_ENGINE 2
+#define UNHANG_CAUSE_LOST 3
+#define UNHANG_CAUSE_UNREACHABLE 4
+#define UNHANG_CAUSE_STALL 5
+#define UNHANG_CAUSE_UNEVEN 6
+#define UNHANG_CAUSE_TEARDOWN 7
+#define UNHANG_ON_DEADLINE_EXIT 1
+#define UNHANG_ON_DEADLINE_REPORT 2
+#define UNHANG_GUARD_CONNECT_LATER 1
+#define UNHANG_CARD_CAPACITY 1024
+#define UNHANG_PROTECT_COLLECTIVE 1
+#define UNHANG_PROTECT_BACKGROUND 2
 typedef struct unhang_census unhang_census;
 typedef struct unhang_consumer unhang_consumer;
 typedef struct unhang_feed unhang_feed;
 typedef struct unhang_feed_batch unhang_feed_batch;
 typedef struct unhang_feed_slot unhang_feed_slot;
+typedef struct unhang_guard unhang_guard;
 typedef struct unhang_job unhang_job;
 typedef struct unhang_map unhang_map;
 typedef struct unhang_once_claim unhang_once_claim;
@@ -42,6 +62,7 @@ typedef struct unhang_pool unhang_pool;
 typedef struct unhang_prefetch unhang_prefetch;
 typedef struct unhang_producer unhang_producer;
 typedef struct unhang_progress unhang_progress;
+typedef struct unhang_section unhang_section;
 typedef int32_t unhang_status;
 typedef void (*unhang_context_fn)(void *context);
 typedef void (*unhang_release_fn)(void *item, void *context);
@@ -155,6 +176,67 @@ typedef struct unhang_progress_options {
   int64_t interval_ms;
   int64_t log_interval_ms;
 } unhang_progress_options;
+typedef struct unhang_probe {
+  size_t size;
+  int64_t collectives;
+  int64_t waiting_for;
+} unhang_probe;
+typedef struct unhang_rendezvous {
+  size_t size;
+  unhang_status (*publish)(const char *card, void *context);
+  unhang_status (*lookup)(int32_t rank, char *card, size_t capacity, void *context);
+  void *context;
+  unhang_context_fn release_context;
+} unhang_rendezvous;
+typedef struct unhang_guard_options {
+  size_t size;
+  unhang_hook_fn clean;
+  unhang_hook_fn abort;
+  unhang_hook_fn on_failure;
+  void (*print_stacks)(int32_t exiting, void *context);
+  unhang_context_fn flush;
+  void (*probe)(struct unhang_probe *probe, void *context);
+  void *context;
+  unhang_context_fn release_context;
+  int64_t grace_ms;
+  int64_t deadline_ms;
+  int64_t protect_ms;
+  int64_t stall_report_ms;
+  int64_t stall_timeout_ms;
+  int64_t finish_report_ms;
+  int64_t finish_timeout_ms;
+  int64_t join_ms;
+  int64_t unreachable_ms;
+  const struct unhang_rank_info *rank;
+  const struct unhang_rendezvous *rendezvous;
+  const int32_t *stop_signals;
+  size_t stop_signal_count;
+  const char *rendezvous_directory;
+  const char *network_interface;
+  const char *ports;
+  const char *report_path;
+  int32_t on_deadline;
+  int32_t interactive;
+  uint64_t flags;
+} unhang_guard_options;
+typedef struct unhang_failure {
+  size_t size;
+  const char *message;
+  const char *traceback;
+  int32_t exit_status;
+  uint32_t flags;
+} unhang_failure;
+typedef struct unhang_cause {
+  size_t size;
+  int32_t kind;
+  int32_t rank;
+  int64_t step;
+  int32_t is_local;
+  int32_t exit_status;
+  char host[256];
+  char message[4096];
+  char summary[4608];
+} unhang_cause;
 typedef struct unhang_feed_options {
   size_t size;
   size_t slots;
@@ -289,6 +371,35 @@ void unhang_progress_free(struct unhang_progress *progress);
 unhang_status unhang_progress_print(const char *message);
 unhang_status unhang_progress_pause(void);
 unhang_status unhang_progress_resume(void);
+unhang_status unhang_guard_new(const struct unhang_guard_options *options,
+                               struct unhang_guard **guard);
+unhang_status unhang_guard_connect(struct unhang_guard *guard,
+                                   const struct unhang_rank_info *rank,
+                                   const struct unhang_rendezvous *rendezvous);
+unhang_status unhang_guard_lifeline(struct unhang_guard *guard, int64_t timeout_ms);
+unhang_status unhang_guard_step(struct unhang_guard *guard);
+unhang_status unhang_step(void);
+unhang_status unhang_guard_set_label(struct unhang_guard *guard, const char *label);
+unhang_status unhang_set_label(const char *label);
+unhang_status unhang_guard_adopt(struct unhang_guard *guard, int64_t pid);
+unhang_status unhang_guard_finish(struct unhang_guard *guard);
+int32_t unhang_guard_rank_finished(struct unhang_guard *guard, int32_t rank);
+int32_t unhang_guard_active(void);
+int32_t unhang_guard_disabled(void);
+void unhang_guard_free(struct unhang_guard *guard);
+unhang_status unhang_guard_fail(struct unhang_guard *guard, const char *message);
+unhang_status unhang_guard_fail_with(struct unhang_guard *guard,
+                                     const struct unhang_failure *failure);
+unhang_status unhang_guard_check(void);
+unhang_status unhang_guard_cause(struct unhang_guard *guard,
+                                 struct unhang_cause *cause);
+unhang_status unhang_guard_disarm(struct unhang_guard *guard);
+unhang_status unhang_guard_protect(struct unhang_guard *guard,
+                                   int64_t limit_ms,
+                                   uint64_t flags,
+                                   struct unhang_section **section);
+unhang_status unhang_protect(int64_t limit_ms, uint64_t flags, struct unhang_section **section);
+void unhang_section_free(struct unhang_section *section);
 unhang_status unhang_cuda_device_count(int32_t *count);
 unhang_status unhang_feed_new(int32_t device,
                               size_t slot_bytes,
