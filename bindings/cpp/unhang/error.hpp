@@ -89,6 +89,16 @@ inline std::optional<Cause> cause_of(unhang_guard* guard) {
   return cause;
 }
 
+/// The failure path. A null guard is the active one.
+inline void fail_guard(unhang_guard* guard, const char* message, int exit_status = 0,
+                       std::uint32_t flags = 0) noexcept {
+  auto failure = sized<unhang_failure>();
+  failure.message = message;
+  failure.exit_status = exit_status;
+  failure.flags = flags;
+  unhang_guard_fail_with(guard, &failure);
+}
+
 /// Makes an exception this thread's last error.
 inline unhang_status set_error(const std::exception_ptr& exception) noexcept {
   auto* kept = new (std::nothrow) std::exception_ptr(exception);

@@ -208,10 +208,7 @@ class Guard {
 
   void fail_with(const char* message, int exit_status) noexcept {
     has_left_ = true;
-    auto failure = detail::sized<unhang_failure>();
-    failure.message = message;
-    failure.exit_status = exit_status;
-    unhang_guard_fail_with(native(), &failure);
+    detail::fail_guard(native(), message, exit_status);
   }
 
   Owner handle_;

@@ -18,9 +18,9 @@ inline std::atomic<std::terminate_handler> earlier_terminate_handler{nullptr};
   if (std::exchange(is_running, true)) std::abort();
 
   if (const std::exception_ptr exception = std::current_exception()) {
-    unhang_guard_fail(nullptr, Description(exception).c_str());
+    fail_guard(nullptr, Description(exception).c_str());
   } else {
-    unhang_guard_fail(nullptr, "std::terminate was called, as when a std::thread is not joined");
+    fail_guard(nullptr, "std::terminate was called, as when a std::thread is not joined");
   }
 
   auto cause = sized<unhang_cause>();

@@ -31,13 +31,11 @@ class TripwireType final : public std::type_info {
     if (*thrown == typeid(abi::__forced_unwind) || *thrown == typeid(abi::__foreign_exception)) {
       return false;
     }
-    auto failure = sized<unhang_failure>();
     const Description text(*thrown, as<std::exception>(thrown, *object));
-    failure.message = text.c_str();
-    if (*thrown == typeid(const char*)) failure.message = static_cast<const char*>(*object);
-    if (const auto* string = as<std::string>(thrown, *object)) failure.message = string->c_str();
-    failure.flags = UNHANG_ERROR_UNWINDING;
-    unhang_guard_fail_with(nullptr, &failure);
+    const char* message = text.c_str();
+    if (*thrown == typeid(const char*)) message = static_cast<const char*>(*object);
+    if (const auto* string = as<std::string>(thrown, *object)) message = string->c_str();
+    fail_guard(nullptr, message, 0, UNHANG_ERROR_UNWINDING);
     return false;
   }
 
