@@ -5,8 +5,8 @@
 #include <numeric>
 #include <vector>
 
-#include <unhang.hpp>
 #include <unhang/cuda.hpp>
+#include <unhang/pool.hpp>
 
 #include "model.hpp"
 
