@@ -204,6 +204,7 @@ static void append(stream* to, operation op) {
   *(to->first ? &to->last->next : &to->first) = copy;
   to->last = copy;
   to->queued++;
+  pthread_cond_broadcast(&changed);
 }
 
 /* The legacy stream and each blocking stream wait for each other. */
