@@ -1,0 +1,444 @@
+"""The guard, as Python sees it. The core decides what happens; this tells it how the code ended."""
+
+from __future__ import annotations
+
+import contextlib
+import opcode
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType, TracebackType
+from typing import Literal, TypeVar
+
+from unhang import _exit, _native
+from unhang import _guard_errors as errors
+from unhang import _guard_options as options
+from unhang import _guard_output as output
+from unhang._errors import Closed, Forked, describe
+from unhang._guard_errors import PeerFailed
+from unhang._guard_options import Default, DefaultWord, Hook, Path, Rendezvous, Signal
+
+__all__ = ["Guard", "PeerFailed", "current_guard", "guard", "label", "protect", "step"]
+
+_Self = TypeVar("_Self", bound="Guard")
+_EXIT = DefaultWord("exit")
+_GRACE, _DEADLINE, _JOIN = Default(1.0), Default(10.0), Default(3.0)
+_ONE_MINUTE, _FIVE_MINUTES, _TEN_MINUTES = Default(60.0), Default(300.0), Default(600.0)
+
+_open: list[Guard] = []
+_label = ""
+
+
+def _in_turn(hooks: list[Hook]) -> Hook | None:
+    """One hook that runs them all. An error in one does not skip the rest."""
+
+    def run() -> None:
+        with contextlib.ExitStack() as stack:
+            for hook in reversed(hooks):
+                stack.callback(hook)
+
+    return run if len(hooks) > 1 else next(iter(hooks), None)
+
+
+class _Hooks:
+    """What ext/guard_hooks.c calls."""
+
+    stacks = staticmethod(output.print_stacks)
+    flush = staticmethod(output.flush)
+
+    def __init__(
+        self, hooks: dict[str, list[Hook]], probe: Callable[[], tuple[int, int]] | None
+    ) -> None:
+        self.clean = _in_turn(hooks["clean"])
+        self.abort = _in_turn(hooks["abort"])
+        self.on_failure = _in_turn(hooks["on_failure"])
+        self.probe = probe
+
+
+def _ignore(number: int, frame: FrameType | None) -> None:
+    """Stands in for the handler that raises KeyboardInterrupt, while Ctrl-C asks for a stop."""
+
+
+class Guard:
+    """Guards the life of a job: when one rank fails, every rank says why and exits.
+
+    It is active from the moment it is made. Leaving its `with` block normally, or by
+    `SystemExit(0)`, is success; any other exception fails the job, and goes on unchanged. A guard
+    made while another is open joins that one.
+
+    Limits are in seconds, and `math.inf` is no limit. One that is left out, or None, is taken from
+    its `UNHANG_` variable if that is set.
+
+    Args:
+        clean: Runs on success only, on this thread: destroy or finalize here.
+        abort: Runs on failure only, once no rank holds the exit.
+        on_failure: Runs on failure before `abort`, as a protected section: an emergency save.
+        grace: How long a rank has to notice that another has failed.
+        deadline: How long a rank has to exit after a failure, whatever it is doing.
+        on_deadline: "exit", or "report" to print instead, the default at a prompt or in a notebook.
+        stall_timeout: Ends the job when no rank has advanced for this long. Off by default.
+        stop_signals: Signals, by number or name, that make `step` return False on every rank.
+        protect_timeout: The limit of a protected section that gives none.
+        stall_report: When to print where the ranks are, if none advances.
+        finish_report: When to report a `clean` that has not returned, once all ranks are finished.
+        finish_timeout: When to give up on it.
+        join_timeout: How long this call waits for the other ranks. They may still join later.
+        unreachable_timeout: When to report a host that does not answer.
+        rank: This process's rank. With `world_size`, it replaces the launcher's variables.
+        world_size: The number of ranks.
+        local_rank: This process's rank on its host.
+        rendezvous: Where the ranks find each other: a directory that they share, or an object with
+            `publish(card)` and `lookup(rank)`, which returns that rank's card or None.
+        interface: The network interface for the lifeline.
+        ports: The ports that it may listen on, such as "20000-20100".
+        report: A file for a JSON report of the failure.
+    """
+
+    __module__ = "unhang"
+
+    # An engine's subclass sets these before it calls __init__.
+    _engine_clean: Hook | None = None
+    _engine_abort: Hook | None = None
+    _probe: Callable[[], tuple[int, int]] | None = None
+    _connect_later = False
+
+    def __init__(
+        self,
+        clean: Hook | None = None,
+        abort: Hook | None = None,
+        on_failure: Hook | None = None,
+        grace: float | None = _GRACE,
+        deadline: float | None = _DEADLINE,
+        on_deadline: str | None = _EXIT,
+        stall_timeout: float | None = None,
+        stop_signals: Iterable[Signal] | Signal | None = (),
+        *,
+        protect_timeout: float | None = _TEN_MINUTES,
+        stall_report: float | None = _FIVE_MINUTES,
+        finish_report: float | None = _ONE_MINUTE,
+        finish_timeout: float | None = _TEN_MINUTES,
+        join_timeout: float | None = _JOIN,
+        unreachable_timeout: float | None = _ONE_MINUTE,
+        rank: int | None = None,
+        world_size: int | None = None,
+        local_rank: int | None = None,
+        rendezvous: Rendezvous | Path | None = None,
+        interface: str | None = None,
+        ports: str | int | range | None = None,
+        report: Path | None = None,
+    ) -> None:
+        limits = {
+            "grace": grace,
+            "deadline": deadline,
+            "protect_timeout": protect_timeout,
+            "stall_report": stall_report,
+            "stall_timeout": stall_timeout,
+            "finish_report": finish_report,
+            "finish_timeout": finish_timeout,
+            "join_timeout": join_timeout,
+            "unreachable_timeout": unreachable_timeout,
+        }
+        given = {
+            "clean": options.hook("clean", clean) + options.hook("clean", self._engine_clean),
+            "abort": options.hook("abort", abort) + options.hook("abort", self._engine_abort),
+            "on_failure": options.hook("on_failure", on_failure),
+        }
+        self._hooks: dict[str, list[Hook]] = {
+            kind: [hook for hook in hooks if not any(hook in outer._hooks[kind] for outer in _open)]
+            for kind, hooks in given.items()
+        }
+        signals = options.signal_numbers(stop_signals)
+        source, directory = options.meeting_place(rendezvous)
+        self._interactive = options.interactive()
+        self._pid = os.getpid()
+        self._ending = threading.Lock()
+        arguments = (
+            _Hooks(self._hooks, self._probe),
+            tuple(options.milliseconds(name, seconds) for name, seconds in limits.items()),
+            options.rank_info(rank, world_size, local_rank),
+            source,
+            bytes(signals),
+            directory,
+            options.path("interface", interface, 'a name such as "eth0"'),
+            options.port_range(ports),
+            options.path("report", report),
+            options.deadline_action(on_deadline),
+            self._interactive,
+            self._connect_later,
+        )
+        self._disabled = _native.guard_disabled()
+        self._muted_interrupt = signal.SIGINT in signals and not self._disabled
+        self._swap_interrupt(signal.default_int_handler, _ignore)
+        if not self._disabled:
+            output.prepare_stacks_without_gil()
+        try:
+            self._handle = _native.guard_new(*arguments)
+        except BaseException:
+            self._swap_interrupt(_ignore, signal.default_int_handler)
+            raise
+        self._script = _script_frame()
+        _open.append(self)
+        if not self._interactive and not self._disabled:
+            errors.Uncaught.install(fail_all)
+
+    def __enter__(self: _Self) -> _Self:
+        self._check_open()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> Literal[False]:
+        if error is None or errors.is_success(error):
+            self.finish()
+        else:
+            self.fail(error)
+        return False
+
+    def __reduce__(self) -> str:
+        raise TypeError("a guard belongs to one process; make a new one in each rank")
+
+    def step(self) -> bool:
+        """Counts one step. Returns False at the step where all ranks have agreed to stop.
+
+        Raises:
+            PeerFailed: The job has failed.
+        """
+        return self._handle.step()
+
+    def protect(
+        self, timeout: float | None = _TEN_MINUTES, collective: bool = False
+    ) -> contextlib._GeneratorContextManager[None]:
+        """See `unhang.protect`."""
+        self._check_open()
+        return protect(timeout, collective)
+
+    def label(self, text: str | None) -> contextlib.AbstractContextManager[object]:
+        """See `unhang.label`."""
+        self._check_open()
+        return label(text)
+
+    def adopt(self, pid: int) -> None:
+        """Makes a child of this process die with it, even if it is killed with SIGKILL."""
+        self._handle.adopt(options.whole_number("pid", pid, 1))
+
+    def disarm(self) -> None:
+        """Ends the deadline, for a program that has caught the failure and goes on."""
+        if self._pid == os.getpid():
+            _native.guard_disarm()
+
+    def wait_for_ranks(self, timeout: float | None = None) -> None:
+        """Waits until every rank has joined the lifeline.
+
+        Raises:
+            TimeoutError: Some have not, yet.
+            Unavailable: There can be no lifeline. The message says why.
+        """
+        self._handle.lifeline(timeout)
+
+    def finish(self) -> None:
+        """Ends the guard as a success, as the end of its `with` block does. Only one end counts.
+
+        Raises:
+            PeerFailed: The job had failed. Whatever `clean` raises goes on too.
+        """
+        if self._pid != os.getpid() or self._ending.locked():
+            return
+        try:
+            self._before_finish()
+        except BaseException as error:
+            self.fail(error)
+            raise
+        if self._ending.acquire(blocking=False):
+            try:
+                self._handle.finish()
+            except PeerFailed as error:
+                errors.mark_printed(error)
+                raise
+            finally:
+                self._close()
+
+    def fail(self, error: BaseException) -> None:
+        """Ends the guard as a failure, as an exception that leaves its `with` block does."""
+        if not isinstance(error, BaseException):
+            raise TypeError(f"fail() takes an exception, not {error!r}")
+        self._fail(error, printed=self._interactive)
+
+    def _fail(self, error: BaseException, *, printed: bool) -> None:
+        if self._pid != os.getpid() or not self._ending.acquire(blocking=False):
+            return
+        try:
+            reason = errors.reason(error)
+            trace = errors.full_traceback(reason)
+            reported = self._handle.fail(
+                errors.encode(describe(reason)),
+                errors.encode(trace) if trace else None,
+                errors.exit_status(error),
+                errors.from_engine(reason),
+                # Code that turns an error into an exit status has said what it wants said.
+                printed or reason is not error,
+            )
+            if reported and not printed and not self._disabled:
+                errors.mark_printed(error)
+                errors.Uncaught.install(fail_all)
+        finally:
+            self._close()
+
+    def _before_finish(self) -> None:
+        """Work that is still part of the job, and so must end before this rank says it has."""
+
+    def _check_open(self) -> None:
+        if self._pid != os.getpid():
+            raise Forked("this guard belongs to the parent process; make a new one in the child")
+        if self not in _open:
+            raise Closed("this guard has ended; make a new one")
+
+    def _swap_interrupt(self, old: object, new: Callable[[int, FrameType | None], object]) -> None:
+        if self._muted_interrupt and signal.getsignal(signal.SIGINT) is old:
+            with contextlib.suppress(ValueError):  # not the main thread
+                signal.signal(signal.SIGINT, new)
+
+    def _close(self) -> None:
+        global _label
+        self._handle.close()
+        self._swap_interrupt(_ignore, signal.default_int_handler)
+        self._script = None
+        with contextlib.suppress(ValueError):  # a hook has forked
+            _open.remove(self)
+        if not _open:
+            _label = ""
+            errors.Uncaught.remove_if_unneeded()
+
+
+guard = Guard
+
+
+def current_guard() -> Guard | None:
+    """The innermost guard that is open in this process, if there is one."""
+    return next(reversed(_open), None)
+
+
+def step() -> bool:
+    """`Guard.step` on the active guard. Without one it returns True."""
+    return _native.guard_step()
+
+
+def protect(
+    timeout: float | None = _TEN_MINUTES, collective: bool = False
+) -> contextlib._GeneratorContextManager[None]:
+    """A section, such as a checkpoint, that holds back cancellation, SIGTERM and every rank's exit.
+
+    Use it in `with`, or as a decorator. Without a guard it does nothing.
+
+    Args:
+        timeout: How long it may hold the exit, counted from a failure. A healthy job has no limit.
+        collective: It needs the other ranks, so it cannot finish after a failure and holds nothing.
+    """
+    return _section(options.milliseconds("timeout", timeout), collective)
+
+
+@contextlib.contextmanager
+def _section(limit_ms: int, collective: bool) -> Iterator[None]:
+    section = _native.guard_protect(limit_ms, collective)
+    try:
+        yield
+    finally:
+        del section
+
+
+class _Labelled:
+    def __init__(self, previous: str) -> None:
+        self._previous = previous
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        label(self._previous)
+
+
+def label(text: str | None) -> contextlib.AbstractContextManager[object]:
+    """Says where this rank is, for reports. None clears it. Without a guard it does nothing.
+
+    It applies at once. Used in `with`, the earlier label comes back at the end of the block.
+    """
+    global _label
+    if text is not None and not isinstance(text, str):
+        raise TypeError(f"a label must be a string or None, not {text!r}")
+    previous, _label = _label, text or ""
+    _native.guard_set_label(errors.encode(_label))
+    return _Labelled(previous)
+
+
+def open_guards() -> list[Guard]:
+    """Innermost first."""
+    return _open[::-1]
+
+
+def fail_all(error: BaseException) -> None:
+    for each in open_guards():
+        each.fail(error)
+
+
+def finish_all() -> None:
+    """For the end of the process, where an exception could no longer change the exit status."""
+    try:
+        for each in open_guards():
+            each.finish()
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        fail_all(error)
+        output.exit_without_shutdown(errors.failed_status() or 1)
+
+
+def leave_all() -> None:
+    """Tells the other ranks that this one has finished. No hook runs, and nothing is waited for."""
+    for each in open_guards():
+        if each._ending.acquire(blocking=False):
+            each._close()
+
+
+def _script_frame() -> FrameType | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _returned(frame: FrameType | None) -> bool:
+    if frame is None:
+        return False
+    return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+
+
+def _settle_at_exit() -> None:
+    """Ends the guards that are still open, the way the script ended.
+
+    Python tells nobody the status of a `sys.exit`. Such a guard is left to the core, which sees the
+    status when the process exits, too late for Python's hooks.
+    """
+    if not _open:
+        return
+    if _open[0]._interactive or _returned(_open[0]._script):
+        finish_all()
+    elif (error := getattr(sys, "last_value", None)) is not None and _left_script(error):
+        for each in open_guards():
+            each._fail(error, printed=True)
+
+
+def _left_script(error: BaseException) -> bool:
+    return error.__traceback__ is not None and error.__traceback__.tb_frame is _open[0]._script
+
+
+def _forget_parent() -> None:
+    global _label
+    _open.clear()
+    _label = ""
+
+
+_exit.after_jobs(_settle_at_exit)
+os.register_at_fork(after_in_child=_forget_parent)

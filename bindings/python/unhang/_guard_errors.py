@@ -1,0 +1,159 @@
+"""How an exception becomes the job's failure, and the reverse. A traceback is printed only once."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from unhang import _native
+from unhang._errors import Error, describe
+
+ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], Any]
+
+_ENGINE_ERRORS = {"DistBackendError", "DistNetworkError", "DistStoreError"}
+# Hooks that add nothing to the traceback that the guard has printed.
+_PLAIN_HOOK_MODULES = {"sys", "apport_python_hook", "exceptiongroup._formatting"}
+_LAUNCHER = os.path.join(os.path.dirname(__file__), "_run", "")
+
+
+class PeerFailed(Error):
+    """The job has failed, on the rank that this names.
+
+    Attributes:
+        rank: The rank that failed first.
+        host: Its host name.
+        step: How many steps it had taken, or None if that is unknown.
+        message: Its error.
+    """
+
+    __module__ = "unhang"
+
+    def __init__(
+        self,
+        report: str = "",
+        rank: int | None = None,
+        host: str = "",
+        step: int | None = None,
+        message: str = "",
+    ) -> None:
+        super().__init__(report)
+        self.rank = rank
+        self.host = host
+        self.step = step
+        self.message = message
+
+
+def peer_failed(report: str) -> PeerFailed:
+    """The exception for the job's cause, of which `report` is the core's one line."""
+    cause = _native.guard_cause()
+    if cause is None:
+        return PeerFailed(report, message=report)
+    rank, host, step, message, _ = cause
+    return PeerFailed(
+        report,
+        rank if rank >= 0 else None,
+        host.decode(errors="replace"),
+        step if step >= 0 else None,
+        message.decode(errors="replace"),
+    )
+
+
+def failed_status() -> int | None:
+    """What this rank should exit with, or None if the job has not failed."""
+    cause = _native.guard_cause()
+    return None if cause is None else cause[-1]
+
+
+def is_success(error: BaseException | None) -> bool:
+    # GeneratorExit only says that the caller has stopped iterating.
+    if error is None or isinstance(error, GeneratorExit):
+        return True
+    if not isinstance(error, SystemExit):
+        return False
+    return error.code is None or (isinstance(error.code, int) and error.code == 0)
+
+
+def exit_status(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code % 256 or 1
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def reason(error: BaseException) -> BaseException:
+    """The error behind an `except: sys.exit(1)`, which says more than the exit does."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int) and error.__context__:
+        return error.__context__
+    return error
+
+
+def from_engine(error: BaseException) -> bool:
+    return any(kind.__name__ in _ENGINE_ERRORS for kind in type(error).__mro__)
+
+
+def encode(text: str) -> bytes:
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace")
+
+
+def full_traceback(error: BaseException) -> str | None:
+    """What Python would print, had the error already left the script."""
+    if isinstance(error, SystemExit):
+        return None
+    try:
+        report = traceback.TracebackException.from_exception(error)
+        caller = error.__traceback__.tb_frame.f_back if error.__traceback__ else None
+        frames = [*(traceback.extract_stack(caller) if caller else []), *report.stack]
+        ours = [i for i, frame in enumerate(frames) if frame.filename == _LAUNCHER + "script.py"]
+        report.stack[:] = frames[max(ours, default=-1) + 1 :]
+        return "".join(report.format())
+    except Exception:  # out of memory or of stack: the message alone must still get out
+        return None
+
+
+def _only_prints(hook: object) -> bool:
+    while getattr(hook, "__name__", "") == "_distributed_excepthook":
+        function: Any = hook
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        hook = cells["old_hook"].cell_contents if "old_hook" in cells else None
+    if isinstance(hook, Uncaught):
+        return _only_prints(hook.previous)
+    return getattr(hook, "__module__", None) in _PLAIN_HOOK_MODULES
+
+
+# Not the error itself: its frames may hold the memory that a retry needs.
+_printed: tuple[int, str] | None = None
+
+
+def mark_printed(error: BaseException) -> None:
+    global _printed
+    _printed = (id(error), describe(error))
+
+
+class Uncaught:
+    """A `sys.excepthook` that tells the guard first. The program's own hook always runs."""
+
+    def __init__(self, notify: Callable[[BaseException], None]) -> None:
+        self.notify = notify
+        self.previous: ExceptHook = sys.excepthook
+
+    @classmethod
+    def install(cls, notify: Callable[[BaseException], None]) -> None:
+        if not isinstance(sys.excepthook, cls):
+            sys.excepthook = cls(notify)
+
+    @classmethod
+    def remove_if_unneeded(cls) -> None:
+        if _printed is None and isinstance(sys.excepthook, cls):
+            sys.excepthook = sys.excepthook.previous
+
+    def __call__(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        # Programs call the hook too, to log an error that they then survive.
+        if getattr(sys, "last_value", None) is error:
+            self.notify(error)
+        if _printed != (id(error), describe(error)) or not _only_prints(self.previous):
+            self.previous(kind, error, trace)

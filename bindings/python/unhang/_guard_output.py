@@ -1,0 +1,79 @@
+"""What the guard needs of Python's output on the way out: the stacks, and a flush."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+from unhang import _native
+
+# `unhang run` wraps the one in `os`.
+exit_at_once = os._exit
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            if stream is not None:
+                stream.flush()
+
+
+def exit_without_shutdown(status: int) -> NoReturn:
+    """Ends the process, keeping what the interpreter's shutdown would have flushed."""
+    flush()
+    buffered = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for file in [item for item in gc.get_objects() if type(item) in buffered]:
+        with contextlib.suppress(Exception):
+            file.flush()
+    exit_at_once(status)
+
+
+def print_stacks() -> None:
+    """Threads that are in the same place share an entry. No source file is read: that may block."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    places: dict[str, list[str]] = {}
+    for ident, top in sys._current_frames().items():
+        if ident != threading.get_ident():
+            lines = [
+                f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
+                for frame, line in traceback.walk_stack(top)
+            ]
+            places.setdefault("".join(lines[99::-1]), []).append(names.get(ident, hex(ident)))
+    text = f"unhang: Python stacks of process {os.getpid()} (most recent call last):\n"
+    for stack, threads in places.items():
+        text += f"Thread {', '.join(map(ascii, threads))}:\n{stack}"
+    with open(2, "w", errors="backslashreplace", closefd=False) as stderr:
+        stderr.write(text)
+
+
+class _Stderr:
+    def __init__(self, token: object) -> None:
+        self.token = token
+
+    def fileno(self) -> int:
+        return 2
+
+    def flush(self) -> None:
+        pass
+
+
+@functools.cache
+def prepare_stacks_without_gil() -> None:
+    """See ext/guard_stacks.c. Any signal will do that nobody handles."""
+    for number in range(signal.SIGRTMAX - 3, signal.SIGRTMIN, -1):
+
+        def register(token: object, number: int = number) -> None:
+            faulthandler.register(number, _Stderr(token), all_threads=True)
+
+        with contextlib.suppress(OSError, RuntimeError):
+            if _native.borrow_stack_dump(number, register):
+                return
