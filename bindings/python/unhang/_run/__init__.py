@@ -1,0 +1,37 @@
+"""`unhang run`: runs an unchanged script under the guard, as `python` would have run it."""
+
+from __future__ import annotations
+
+import sys
+
+import unhang
+from unhang import _native
+from unhang._run import script, session
+
+USAGE = """\
+usage: unhang run SCRIPT [ARGS...]
+       unhang run -m MODULE [ARGS...]
+       torchrun [OPTIONS] -m unhang run SCRIPT [ARGS...]
+
+Runs the script as python would. When one rank fails, every rank says why and exits.
+The limits come from the environment: UNHANG_GRACE, UNHANG_DEADLINE and others."""
+
+
+def main(argv: list[str]) -> int:
+    """Returns only if the script does: its exceptions, SystemExit too, go on to the interpreter."""
+    if argv[:1] in (["-h"], ["--help"]):
+        print(USAGE)
+        return 0
+    try:
+        run = script.parse(argv)
+        if not _native.guard_disabled():
+            session.start()
+    except script.UsageError as error:
+        print(f"unhang run: {error}\n{USAGE}", file=sys.stderr)
+        return 2
+    except (OSError, ValueError, unhang.Error) as error:
+        print(f"unhang run: {error}", file=sys.stderr)
+        return 2
+    with session.watching():
+        run()
+    return 0

@@ -1,0 +1,134 @@
+"""Wraps the making and destroying of process groups, so that a `finally` cannot hide an error.
+
+Inside destroy, a `finally` on the way out looks the same as an `except` that will recover. So with
+an exception in flight the real destroy runs on another thread, and the script waits only briefly.
+It then sees no group, as it expects. If it goes on, making the next group waits for the rest.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from unhang import _guard, _guard_errors
+
+_PATIENCE_SECONDS = 0.5
+
+
+class _Destroy(threading.Thread):
+    def __init__(self, destroy: Callable[[], object], earlier: _Destroy | None) -> None:
+        super().__init__(name="unhang-destroy", daemon=True)
+        self._destroy = destroy
+        self._earlier = earlier
+        cuda = sys.modules["torch"].cuda
+        self._device = cuda.current_device() if cuda.is_initialized() else None
+        self.error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            if self._earlier is not None:
+                self._earlier.join()
+                self.error, self._earlier = self._earlier.error, None
+            if self._device is not None:  # or this thread would make a context on GPU 0
+                sys.modules["torch"].cuda.set_device(self._device)
+            self._destroy()
+        except BaseException as error:
+            self.error = error
+        finally:
+            del self._destroy
+
+
+_pending: _Destroy | None = None
+
+
+def destroy_is_pending() -> bool:
+    return _pending is not None and _pending.is_alive()
+
+
+def wait_for_destroy(timeout: float | None = None) -> None:
+    """Raises what the real destroy raised."""
+    global _pending
+    if (thread := _pending) is not None:
+        thread.join(timeout)
+        if not thread.is_alive():
+            _pending = None
+            if thread.error is not None:
+                raise thread.error
+
+
+def _hiding_default_group(world: Any, destroy: Callable[[], object]) -> Callable[[], None]:
+    """NCCL blocks before torch forgets the group. Until it has, only the destroyer sees it."""
+    plain = type(world)
+
+    def default_pg(self: Any) -> Any:
+        return self._default_pg if isinstance(threading.current_thread(), _Destroy) else None
+
+    hidden = plain.default_pg.getter(default_pg)
+    world.__class__ = type(plain.__name__, (plain,), {"default_pg": hidden})
+
+    def run() -> None:
+        try:
+            destroy()
+        finally:
+            world.__class__ = plain
+
+    return run
+
+
+def wrap(on_group: Callable[[], None], before_destroy: Callable[[], None]) -> Callable[[Any], None]:
+    """Returns the function that changes the module torch.distributed.distributed_c10d."""
+
+    def change(c10d: Any) -> None:
+        real_init, real_destroy = c10d.init_process_group, c10d.destroy_process_group
+
+        @functools.wraps(real_init)
+        def init_process_group(*args: Any, **kwargs: Any) -> None:
+            wait_for_destroy()
+            real_init(*args, **kwargs)
+            on_group()
+
+        def destroy_now(group: Any) -> None:
+            from unhang.torch._guard_probe import groups_lock
+
+            with groups_lock:
+                before_destroy()
+                real_destroy(group)
+
+        @functools.wraps(real_destroy)
+        def destroy_process_group(group: Any = None) -> None:
+            global _pending
+            if _guard_errors.is_success(sys.exc_info()[1]) or not c10d.is_initialized():
+                if c10d.is_initialized():
+                    wait_for_destroy()
+                with _guard.label("destroy_process_group"):
+                    if c10d.is_initialized():
+                        destroy_now(group)
+                    else:
+                        real_destroy(group)  # for its error
+                return
+            destroy: Callable[[], object] = functools.partial(destroy_now, group)
+            if group is None or group is c10d.GroupMember.WORLD:
+                destroy = _hiding_default_group(c10d._world, destroy)
+            _pending = _Destroy(destroy, _pending)
+            del destroy
+            _pending.start()
+            wait_for_destroy(_PATIENCE_SECONDS)
+
+        for wrapper in (init_process_group, destroy_process_group):
+            setattr(c10d, wrapper.__name__, wrapper)
+            if wrapper.__name__ in vars(package := sys.modules["torch.distributed"]):
+                setattr(package, wrapper.__name__, wrapper)
+
+    return change
+
+
+def _forget_parent() -> None:
+    global _pending
+    _pending = None
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,130 @@
+"""The guard of a process under `unhang run`, from before the script to after its atexit handlers.
+
+It has no lifeline until the script makes a process group. A child process gets a guard of its own
+only then, so that a data loader's workers never do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from unhang import _exit, _guard, _guard_errors, _guard_output, _guard_saves
+from unhang._errors import Unavailable
+from unhang._guard_imports import when_imported
+from unhang._guard_options import UNKNOWN
+from unhang._run import children, groups
+
+
+class _RunGuard(_guard.Guard):
+    _connect_later = True
+
+    def __init__(self) -> None:
+        self.probe: Any = None
+        self._probe = lambda: self.probe() if self.probe else (UNKNOWN, UNKNOWN)
+        super().__init__(clean=groups.wait_for_destroy, abort=self._abort_groups)
+        self._script = None  # `end` settles this guard, however the script has ended
+
+    def _abort_groups(self) -> None:
+        if self.probe is not None:
+            from unhang.torch._guard import abort_groups
+
+            abort_groups()
+
+    def connect(self) -> None:
+        import torch.distributed as dist
+
+        from unhang.torch import _guard_probe, _guard_store
+
+        self.probe = self.probe or _guard_probe.Probe()
+        if (rendezvous := _guard_store.rendezvous()) is not None:
+            self._handle.connect((dist.get_rank(), dist.get_world_size(), UNKNOWN), rendezvous)
+        elif dist.get_backend() == "mpi" and not os.environ.get("UNHANG_RENDEZVOUS"):
+            raise Unavailable("the MPI backend has no store; set UNHANG_RENDEZVOUS")
+
+
+_current: _RunGuard | None = None
+
+
+def _open_guard() -> _RunGuard | None:
+    """None in a forked child, and once the guard has ended."""
+    return _current if _current in _guard.open_guards() else None
+
+
+def start() -> None:
+    global _current
+    prepare()
+    _current = _RunGuard()
+
+
+@functools.cache
+def prepare() -> None:
+    """Wraps what the script may come to use. It imports none of it."""
+    _exit.after_jobs(end)
+    _guard_saves.protect_saves()
+    when_imported("torch.distributed.distributed_c10d", groups.wrap(_on_group, _count))
+    children.wrap()
+    vars(os)["_exit"] = _finishing_first(os._exit, lambda status: status == 0)
+    for name in ("execv", "execve"):
+        vars(os)[name] = _finishing_first(vars(os)[name], _can_execute)
+
+
+def _on_group() -> None:
+    global _current
+    if _guard_errors.failed_status() is not None and _open_guard() is None:
+        return  # a group made while exiting must not disarm the deadline
+    try:
+        if _open_guard() is None and not children.may_guard():
+            return
+        _current = _open_guard() or _RunGuard()
+        _current.connect()
+    except _guard.PeerFailed:
+        raise
+    except (ValueError, OSError, RuntimeError) as error:
+        print(f"unhang: this rank has no lifeline: {error}", file=sys.stderr)
+
+
+def _count() -> None:
+    if (guard := _open_guard()) and guard.probe is not None:
+        guard.probe.count()
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """An error that leaves the block fails the job. Success is left to `end`."""
+    try:
+        yield
+    except BaseException as error:
+        if not _guard_errors.is_success(error):
+            _guard.fail_all(error)
+        raise
+
+
+def end() -> None:
+    """After the script's threads and atexit handlers."""
+    _guard.finish_all()
+    status = _guard_errors.failed_status()
+    if status is not None and groups.destroy_is_pending():
+        # If that thread came back during the interpreter's shutdown, it would abort the process.
+        _guard_output.exit_without_shutdown(status)
+
+
+def _can_execute(path: Any, *_: Any, **__: Any) -> bool:
+    """execvp tries each folder of PATH in turn, and most of those calls fail."""
+    return isinstance(path, int) or (os.path.isfile(path) and os.access(path, os.X_OK))
+
+
+def _finishing_first(leave: Callable[..., Any], is_success: Callable[..., bool]) -> Any:
+    """To the other ranks, a process that goes without a word is lost."""
+
+    @functools.wraps(leave)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if _guard.open_guards() and is_success(*args, **kwargs):
+            _guard.leave_all()
+        return leave(*args, **kwargs)
+
+    return wrapper

@@ -1,0 +1,90 @@
+"""The guard for torch.distributed: destroys the groups on success, aborts them on failure."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+
+from unhang import _guard_saves
+from unhang._guard import Guard, open_guards
+
+if dist.is_available():
+    from unhang.torch import _guard_probe, _guard_store
+
+
+def has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def destroy_groups() -> None:
+    if has_group():
+        with _guard_probe.groups_lock:
+            dist.destroy_process_group()
+
+
+def abort_groups() -> None:
+    """Aborts every group's GPU backend. Gloo's abort would block, so Gloo is left to the exit.
+
+    The groups stay registered, so that a `finally` which destroys them raises nothing new.
+    """
+    if not has_group():
+        return
+    names = dist.distributed_c10d._world.pg_names
+    backends: list[Any] = [
+        group._get_backend(device)
+        for group in sorted(names, key=names.__getitem__, reverse=True)
+        for device in group._device_types
+        if device.type != "cpu"
+    ]
+    backends = [b for b in backends if hasattr(b, "abort") and b.name().lower() != "gloo"]
+    with contextlib.ExitStack() as stack:
+        # One NCCL group call round them all: aborted singly, communicators can wait for each other.
+        if nccl := next((b for b in backends if hasattr(b, "_group_start")), None):
+            nccl._group_start()
+            stack.callback(nccl._group_end)
+        for backend in reversed(backends):
+            stack.callback(backend.abort)
+
+
+class TorchGuard(Guard):
+    """A guard on the default group that exists when it is made."""
+
+    def __init__(self, *, destroy: bool, **options: Any) -> None:
+        self._owned: weakref.ref[Any] | None = None
+        self._engine_clean = self._destroy if destroy else None
+        self._engine_abort = abort_groups
+        if dist.is_available():
+            self._probe = _guard_probe.Probe()
+            _guard_saves.track_async_saves()
+        if has_group():
+            self._owned = weakref.ref(dist.group.WORLD) if destroy else None
+            if options.get("rank") is None and options.get("world_size") is None:
+                options.update(rank=dist.get_rank(), world_size=dist.get_world_size())
+            if options.get("rendezvous") is None:
+                options["rendezvous"] = _guard_store.rendezvous()
+        super().__init__(**options)
+
+    def _before_finish(self) -> None:
+        # Not in `clean`: a save still makes collectives, so the rank has not finished until it has.
+        _guard_saves.wait_for_async_saves()
+
+    def _destroy(self) -> None:
+        outer = [g for g in open_guards() if isinstance(g, TorchGuard) and g is not self]
+        if has_group() and not any(g._owned and g._owned() is dist.group.WORLD for g in outer):
+            destroy_groups()
+
+
+def guard(**options: Any) -> Guard:
+    """`unhang.guard` for the default process group. Call it after `init_process_group`.
+
+    The ranks find each other through the group's own store. On success the groups are destroyed,
+    once any `async_save` is written and after a `clean` of your own; on failure they are aborted.
+    With no group it guards this process alone.
+
+    Args:
+        **options: Those of `unhang.guard`.
+    """
+    return TorchGuard(destroy=True, **options)
