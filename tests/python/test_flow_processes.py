@@ -17,9 +17,7 @@ def test_busy_workers_keep_the_exit_status_and_close_their_sources(ending, statu
             finally:
                 sys.stdout.write("closed ")
         def consume(items):
-            try:
-                for _ in items: pass
-            except unhang.Cancelled: pass
+            for _ in items: pass
         pool, q = unhang.Pool(3), unhang.Queue()
         streams = [unhang.prefetch(source()), pool.map(str, source()), unhang.prefetch(source())]
         for stream in streams: next(stream)
@@ -75,6 +73,18 @@ def test_jobs_are_finished_at_exit_whoever_submits_them():
     """)
     names = ["main", "thread", "handler", "handler from before the import"]
     assert (result.stdout, result.stderr) == ("".join(f"{name} 6\n" for name in names), "")
+
+
+def test_a_running_job_is_finished_at_exit_though_the_rest_were_cancelled():
+    result = run_script("""
+        import threading, time, unhang
+        pool, started = unhang.Pool(1), threading.Event()
+        pool.submit(lambda: started.set() or time.sleep(0.1) or print("saved"))
+        pool.submit(print, "dropped")
+        started.wait()
+        pool.shutdown(wait=False, cancel_futures=True)
+    """)
+    assert result.stdout == "saved\n"
 
 
 def test_jobs_are_finished_before_atexit_handlers_clean_up(tmp_path):

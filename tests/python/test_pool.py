@@ -82,6 +82,14 @@ def test_each_worker_is_initialised_once_and_keeps_its_locals(make):
     assert sorted(calls) in (["decode_0"], ["decode_0", "decode_1"])
 
 
+def test_cancelling_futures_cancels_maps():
+    pool = unhang.Pool(1)
+    results = pool.map(abs, itertools.count())
+    pool.shutdown(cancel_futures=True)
+    with pytest.raises(unhang.Cancelled):
+        next(results)
+
+
 def test_a_failed_initializer_breaks_jobs_and_maps():
     go, error = threading.Event(), OSError("no device")
 

@@ -23,8 +23,8 @@ extern unsigned long unhang_py_forks;
 
 // ---- Passing the GIL around (gil.c) ----
 
+// As PyEval_SaveThread.
 PyThreadState* unhang_py_drop_gil(void);
-void unhang_py_take_gil(PyThreadState* state);
 // Lets a thread that has asked for the GIL have it. `last` is the caller's own, and starts as 0.
 void unhang_py_breathe(long* last);
 // Called before each item is taken: gives the GIL to a worker that has been waiting for it.

@@ -64,7 +64,7 @@ static bool resume(Thread* worker) {
     unhang_py_rest();
     return false;
   }
-  if (!worker->holds_gil) unhang_py_take_gil(worker->worker_state);
+  if (!worker->holds_gil) PyEval_RestoreThread(worker->worker_state);
   worker->holds_gil = true;
   worker->depth++;
   unhang_py_breathe(&worker->breathed);

@@ -1,50 +1,45 @@
-// Passes the GIL between a consumer and its workers without the delays that CPython would add: a
-// sleep at each hand-over, and up to 5 ms while the holder runs Python.
-//
-// Everything here is a hint about timing, so relaxed atomics are enough.
+// Passes the GIL between a consumer and its workers. Left to CPython, a thread that wants it waits
+// 5 ms while the holder runs Python, and for ever while the holder runs only C.
 
 #include "flow.h"
 
-#include <sched.h>
+#include <linux/futex.h>
 #include <stdatomic.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 enum {
-  // A burst of ready items is through in this time, so that spinning beats sleeping.
-  BURST_NS = 30000,
   // A consumer that was away for longer has been computing, perhaps with the GIL.
   AWAY_NS = 200000,
   // Dropping the GIL takes longer than this only when it has to wake a thread.
-  WAKING_NS = 700,
+  WAKING_NS = 1000,
   // How long a woken thread is given to take it.
-  HAND_OVER_NS = 150000,
+  HAND_OVER_NS = 100000,
 };
 
-// When a thread last took the GIL here, or 0 if it has dropped it since.
-static _Atomic int64_t taken_at;
-static atomic_ulong turns;
+// 1 while a consumer sleeps so that a worker can take the GIL. It only shortens a timed sleep, so
+// relaxed ordering is enough.
+static atomic_int is_offered;
 static PyObject* do_nothing;
 
-#define LOAD(variable) atomic_load_explicit(&(variable), memory_order_relaxed)
-#define STORE(variable, value) atomic_store_explicit(&(variable), (value), memory_order_relaxed)
-
-PyThreadState* unhang_py_drop_gil(void) {
-  STORE(turns, LOAD(turns) + 1);
-  PyThreadState* state = PyEval_SaveThread();
-  STORE(taken_at, 0);
-  return state;
+// Lets the consumer queue for the GIL again, now that this thread has had it.
+static inline void accept_offer(void) {
+  if (!atomic_load_explicit(&is_offered, memory_order_relaxed)) return;
+  atomic_store_explicit(&is_offered, 0, memory_order_relaxed);
+  syscall(SYS_futex, &is_offered, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-void unhang_py_take_gil(PyThreadState* state) {
-  while (unhang_py_now_ns() - LOAD(taken_at) < BURST_NS) sched_yield();
-  PyEval_RestoreThread(state);
-  STORE(taken_at, unhang_py_now_ns());
-  STORE(turns, LOAD(turns) + 1);
+PyThreadState* unhang_py_drop_gil(void) {
+  PyThreadState* state = PyEval_SaveThread();
+  accept_offer();
+  return state;
 }
 
 // A source written in C never passes through the interpreter's loop, which is where a request for
 // the GIL is answered. So go through it once for each tick of the coarse clock.
 void unhang_py_breathe(long* last) {
+  accept_offer();
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
   if (now.tv_nsec == *last) return;
@@ -53,18 +48,23 @@ void unhang_py_breathe(long* last) {
   PyErr_Clear();
 }
 
+// Dropping the GIL and taking it straight back would beat the woken thread to it, and restart that
+// thread's 5 ms as well. So this sleeps in between.
 void unhang_py_offer_gil(int64_t* last_call_ns) {
   const int64_t start = unhang_py_now_ns();
   const int64_t away = start - *last_call_ns;
   *last_call_ns = start;
   if (away < AWAY_NS) return;
 
-  const unsigned long turn = LOAD(turns);
+  atomic_store_explicit(&is_offered, 1, memory_order_relaxed);
+  const int64_t before = unhang_py_now_ns();
   PyThreadState* state = PyEval_SaveThread();
-  if (unhang_py_now_ns() - start > WAKING_NS) {
-    while (LOAD(turns) == turn && unhang_py_now_ns() - start < HAND_OVER_NS) sched_yield();
+  if (unhang_py_now_ns() - before > WAKING_NS) {
+    const struct timespec limit = {.tv_nsec = HAND_OVER_NS};
+    syscall(SYS_futex, &is_offered, FUTEX_WAIT_PRIVATE, 1, &limit, NULL, 0);
   }
-  unhang_py_take_gil(state);
+  atomic_store_explicit(&is_offered, 0, memory_order_relaxed);
+  PyEval_RestoreThread(state);
   *last_call_ns = unhang_py_now_ns();
 }
 

@@ -35,7 +35,7 @@ static PyObject* pool_new(PyTypeObject* type, PyObject* args, PyObject* keywords
                                        .flags = cancel_on_failure ? UNHANG_CANCEL_ON_FAILURE : 0};
   PyThreadState* state = unhang_py_drop_gil();
   unhang_status status = unhang_pool_new(&options, &self->pool);
-  unhang_py_take_gil(state);
+  PyEval_RestoreThread(state);
   if (status == UNHANG_OK) return (PyObject*)self;
   unhang_py_raise(status);
   hooks.release_context(hooks.context);
@@ -71,10 +71,6 @@ static PyObject* pool_close(Pool* self, PyObject* unused) {
   return unhang_py_none_or_raise(unhang_pool_close(self->pool));
 }
 
-static PyObject* pool_cancel(Pool* self, PyObject* unused) {
-  return unhang_py_none_or_raise(unhang_pool_cancel(self->pool));
-}
-
 static unhang_status try_wait(void* pool, int64_t timeout_ms) {
   return unhang_pool_wait(pool, timeout_ms);
 }
@@ -105,7 +101,6 @@ static void pool_dealloc(Pool* self) {
 static PyMethodDef methods[] = {
     {"submit", UNHANG_PY_METHOD(pool_submit), METH_O, NULL},
     {"close", UNHANG_PY_METHOD(pool_close), METH_NOARGS, NULL},
-    {"cancel", UNHANG_PY_METHOD(pool_cancel), METH_NOARGS, NULL},
     {"wait", UNHANG_PY_METHOD(pool_wait), METH_NOARGS, NULL},
     {"stats", UNHANG_PY_METHOD(pool_stats), METH_NOARGS, NULL},
     {0},

@@ -291,7 +291,7 @@ static PyObject* stream_start(PyObject* type, PyObject* args, PyObject* keywords
     work->holders += plan.pool ? 2 : 1;
     PyThreadState* state = unhang_py_drop_gil();
     status = start(self, work, &plan);
-    unhang_py_take_gil(state);
+    PyEval_RestoreThread(state);
     if (status == UNHANG_OK) {
       self->work = work;
       return (PyObject*)self;

@@ -17,7 +17,7 @@ unhang_status unhang_py_wait(unhang_py_attempt attempt, void* argument, int64_t 
   for (int64_t left = timeout_ms;;) {
     PyThreadState* state = unhang_py_drop_gil();
     unhang_status status = attempt(argument, left < SLICE_MS ? left : SLICE_MS);
-    unhang_py_take_gil(state);
+    PyEval_RestoreThread(state);
     if (status != UNHANG_TIMEOUT) return status;
     left = timeout_ms - (unhang_py_now_ns() - start) / NS_PER_MS;
     if (left <= 0) return status;
@@ -36,7 +36,7 @@ void unhang_py_wait_briefly(unhang_py_attempt attempt, void* argument) {
   const bool is_patient = unhang_py_now_ns() >= patient_again_at;
   PyThreadState* state = unhang_py_drop_gil();
   unhang_status status = attempt(argument, is_patient ? BRIEF_MS : 1);
-  unhang_py_take_gil(state);
+  PyEval_RestoreThread(state);
   if (is_patient && status == UNHANG_TIMEOUT) {
     patient_again_at = unhang_py_now_ns() + (int64_t)BRIEF_MS * NS_PER_MS;
   }

@@ -10,6 +10,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import contextvars
 import os
@@ -27,6 +28,7 @@ STOP_TIMEOUT = 1.0
 _after_jobs: list[Callable[[], object]] = []
 _is_late_job = contextvars.ContextVar("unhang_is_late_job", default=False)
 _has_begun = False
+_stopping_thread: int | None = None
 _was_interrupted = False
 
 
@@ -76,9 +78,19 @@ def _finish_jobs() -> None:
         _was_interrupted = False
 
 
+def hold_daemon_thread() -> None:
+    """Keeps the exit's cancellation from a daemon thread, which would print it as an error."""
+    if _stopping_thread not in (None, _thread.get_ident()) and not _native.cancelled():
+        forever = _thread.allocate_lock()
+        forever.acquire()
+        forever.acquire()
+
+
 def _stop_workers() -> None:
+    global _stopping_thread
     try:
         _finish_jobs()
+        _stopping_thread = _thread.get_ident()
         _native.cancel_read_ahead()
         _native.wait_for_threads(STOP_TIMEOUT)
     except TimeoutError as stuck:

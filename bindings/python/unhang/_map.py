@@ -28,7 +28,7 @@ class _Map(Stream[T]):
     def _explain(self, error: BaseException) -> BaseException:
         if isinstance(error, TimeoutError):
             return concurrent.futures.TimeoutError("the map's results were not ready in time")
-        return self._broken() or error
+        return self._broken() or super()._explain(error)
 
 
 def start(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from concurrent.futures.thread import BrokenThreadPool
@@ -32,6 +33,7 @@ class _Workers(Setup):
         # Each worker takes its own, so that none is left to keep the initializer's owner alive.
         self._initializers = [initializer] * count
         self._error: BaseException | None = None
+        self.unstarted: set[Future[Any]] = set()
 
     def thread_name(self, index: int) -> str:
         return f"{self.name}_{index}"
@@ -69,7 +71,10 @@ class _Job(Generic[T]):
 
     def run(self) -> None:
         future, self.future = self.future, None
-        if future is None or not future.set_running_or_notify_cancel():
+        if future is None:
+            return
+        self.workers.unstarted.discard(future)
+        if not future.set_running_or_notify_cancel():
             return
         try:
             result = self.call()
@@ -82,6 +87,7 @@ class _Job(Generic[T]):
     def release(self) -> None:
         if self.future is None:
             return
+        self.workers.unstarted.discard(self.future)
         error = self.workers.broken()
         if error is None:
             self.future.cancel()
@@ -124,6 +130,7 @@ class Pool(Executor):
         self._pid = os.getpid()
         self._workers = _Workers(name, count, initializer)
         self._is_shut_down = False
+        self._maps: set[weakref.ref[Stream[Any]]] = set()
         self._handle: _native.Pool | None = _native.Pool(
             count, _arguments.encoded(name), self._workers, cancel_on_failure
         )
@@ -143,9 +150,11 @@ class Pool(Executor):
         handle = self._usable()
         future: Future[T] = Future()
         call = functools.partial(_exit.context_for_job().run, fn, *args, **kwargs)
+        self._workers.unstarted.add(future)
         try:
             handle.submit(_Job(future, call, self._workers))
         except Error:
+            self._workers.unstarted.discard(future)
             self._usable()
             raise
         return future
@@ -174,7 +183,7 @@ class Pool(Executor):
             raise TypeError("map() needs at least one iterable")
         handle = self._usable()
         try:
-            return _map.start(
+            results = _map.start(
                 handle,
                 self._workers.broken,
                 fn,
@@ -187,6 +196,8 @@ class Pool(Executor):
         except Error:
             self._usable()
             raise
+        self._maps.add(weakref.ref(results, self._maps.discard))
+        return results
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuses new work. Submitted jobs and live maps go on, unless `cancel_futures` is set.
@@ -199,7 +210,12 @@ class Pool(Executor):
             return
         handle.close()
         if cancel_futures:
-            handle.cancel()
+            # Not the library's cancel, which also gives up on the jobs that are running.
+            for future in self._workers.unstarted.copy():
+                future.cancel()
+            for reference in self._maps.copy():
+                if (results := reference()) is not None:
+                    results.cancel()
         if wait:
             handle.wait()
             self._last_stats = handle.stats()

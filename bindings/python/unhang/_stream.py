@@ -49,6 +49,7 @@ class Stream(_Base[T]):
 
     def _explain(self, error: BaseException) -> BaseException:
         """What to raise for an ending that came from the library and not from the user's code."""
+        _exit.hold_daemon_thread()
         return error
 
     def __enter__(self) -> Stream[T]:
