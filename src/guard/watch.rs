@@ -150,8 +150,13 @@ impl State {
             // After its goodbye a rank judges nobody.
             _ if self.watch.leave_by != Deadline::Never => {}
             News::Lost(rank, host) => {
-                // One that knew of a failure, or went after it was settled, only followed.
-                if self.cause.is_none() && !self.board.heard.contains(rank) {
+                // One that knew of a real cause, or went after it was settled, only followed.
+                let is_explained = self
+                    .board
+                    .cause
+                    .as_ref()
+                    .is_some_and(|cause| !cause.is_symptom);
+                if self.cause.is_none() && !(is_explained && self.board.heard.contains(rank)) {
                     let why = "its process ended without a word (killed, crashed, or _exit)";
                     self.board.post(Fact::Cause(cause::of_absent(
                         &here,

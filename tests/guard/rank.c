@@ -1,0 +1,200 @@
+/* A rank that does what each line of its input says, and answers "COMMAND STATUS" on its output. */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unhang.h>
+#include <unistd.h>
+
+static unhang_guard *guards[4];
+static int depth;
+static unhang_section *section;
+static int64_t collectives = UNHANG_UNKNOWN, waiting_for = UNHANG_UNKNOWN;
+static long steps;
+
+static void say(const char *what, long number) { dprintf(STDOUT_FILENO, "%s %ld\n", what, number); }
+
+static unhang_guard *guard(void) { return guards[depth - 1]; }
+
+static void block(void) {
+  for (;;) pause();
+}
+
+/* HOOK_clean, HOOK_abort and HOOK_save say how a hook behaves: "hang", "fail", "wait" or "exit". */
+static unhang_status hook(const char *name, const char *variable) {
+  const char *how = getenv(variable) ? getenv(variable) : "";
+  char line[16];
+  say(name, depth);
+  if (!strcmp(how, "hang")) block();
+  if (!strcmp(how, "exit")) exit(0);
+  if (!strcmp(how, "wait") && fgets_unlocked(line, sizeof line, stdin)) say("waited", 0);
+  return strcmp(how, "fail") ? UNHANG_OK : unhang_set_error("the hook broke");
+}
+
+static unhang_status clean(void *context) { return (void)context, hook("clean", "HOOK_clean"); }
+static unhang_status abort_group(void *context) { return (void)context, hook("abort", "HOOK_abort"); }
+static unhang_status save(void *context) { return (void)context, hook("save", "HOOK_save"); }
+
+static void print_stacks(int32_t exiting, void *context) {
+  (void)context;
+  dprintf(STDERR_FILENO, "stacks, exiting=%d\n", exiting);
+}
+
+static void probe(unhang_probe *found, void *context) {
+  (void)context;
+  found->collectives = __atomic_load_n(&collectives, __ATOMIC_RELAXED);
+  found->waiting_for = __atomic_load_n(&waiting_for, __ATOMIC_RELAXED);
+}
+
+static void own_handler(int signal) { (void)!write(STDOUT_FILENO, "handled 1\n", signal ? 10 : 0); }
+
+static unhang_status enter(long context) {
+  unhang_guard_options options = {.size = sizeof options,
+                                  .clean = clean,
+                                  .abort = abort_group,
+                                  .on_failure = getenv("HOOK_save") ? save : NULL,
+                                  .print_stacks = print_stacks,
+                                  .probe = probe,
+                                  .context = (void *)context};
+  unhang_status status = unhang_guard_new(&options, &guards[depth]);
+  depth += status == UNHANG_OK;
+  steps = 0;
+  return status;
+}
+
+/* Steps until `count` or anything but OK, and fails as a trainer would. */
+static unhang_status train(long count, useconds_t pause_us) {
+  unhang_status status = UNHANG_OK;
+  for (; status == UNHANG_OK && count != 0; count--, steps++) {
+    usleep(pause_us);
+    status = unhang_guard_step(guard());
+  }
+  if (status == UNHANG_FAILED) {
+    unhang_guard_fail(guard(), unhang_last_error());
+    exit(1);
+  }
+  return status;
+}
+
+static void *start_child(void *pid) {
+  if ((*(pid_t *)pid = fork()) == 0) {
+    close(STDOUT_FILENO);
+    close(STDERR_FILENO);
+    alarm(60);
+    block();
+  }
+  return NULL;
+}
+
+/* The thread that starts it ends at once, which would trip PR_SET_PDEATHSIG. */
+static pid_t child(void) {
+  pid_t pid;
+  pthread_t thread;
+  pthread_create(&thread, NULL, start_child, &pid);
+  pthread_join(thread, NULL);
+  return pid;
+}
+
+static long use_in_forked_child(void) {
+  int status;
+  if (fork() == 0) {
+    unhang_status inherited = unhang_guard_step(guard());
+    unhang_section_free(section);
+    unhang_guard_free(guard());
+    exit(unhang_guard_active() || unhang_step() ? 99 : inherited);
+  }
+  wait(&status);
+  return WEXITSTATUS(status);
+}
+
+static long count_entries(const char *path) {
+  long count = -2;
+  DIR *directory = opendir(path);
+  while (readdir(directory)) count++;
+  closedir(directory);
+  return count;
+}
+
+static unhang_status endless(void **item, void *context) {
+  *item = context;
+  return UNHANG_OK;
+}
+
+/* Reads ahead until something cancels that. */
+static unhang_status consume(void) {
+  unhang_source source = {.size = sizeof source, .next = endless};
+  unhang_prefetch *prefetch;
+  void *item;
+  unhang_status status = unhang_prefetch_new(&source, NULL, &prefetch);
+  say("consuming", status);
+  while (status == UNHANG_OK && !usleep(1000)) status = unhang_prefetch_next(prefetch, &item, UNHANG_FOREVER);
+  dprintf(STDERR_FILENO, "the wait said: %s\n", unhang_last_error());
+  unhang_prefetch_free(prefetch);
+  return status;
+}
+
+static void *hold_stdio(void *unused) {
+  flockfile(stdout);
+  flockfile(stderr);
+  say("locked", 0);
+  block();
+  return unused;
+}
+
+static long obey(const char *command, char *text) {
+  char *rest;
+  long number = strtol(text, &rest, 10), second = strtol(rest, NULL, 10);
+  unhang_failure failure = {.size = sizeof failure, .message = text, .traceback = "the traceback"};
+  pthread_t thread;
+#define ON(name) if (!strcmp(command, name))
+  ON("enter") return enter(number);
+  ON("lifeline") return unhang_guard_lifeline(guard(), number);
+  ON("train") return train(number, (useconds_t)second);
+  ON("step") return unhang_step();
+  ON("steps") return steps;
+  ON("label") return unhang_set_label(text);
+  ON("finish") return unhang_guard_finish(guard());
+  ON("fail") return unhang_guard_fail_with(guard(), &failure);
+  ON("free") return unhang_guard_free(guards[--depth]), 0;
+  ON("disarm") return unhang_guard_disarm(NULL);
+  ON("protect") return unhang_protect(number, (uint64_t)second, &section);
+  ON("unprotect") return unhang_section_free(section), section = NULL, 0;
+  ON("child") return child();
+  ON("adopt") return unhang_guard_adopt(guard(), number);
+  ON("fork") return use_in_forked_child();
+  ON("consume") return consume();
+  ON("collectives") return __atomic_store_n(&collectives, number, __ATOMIC_RELAXED), 0;
+  ON("waiting") return __atomic_store_n(&waiting_for, number, __ATOMIC_RELAXED), 0;
+  ON("handle") return signal((int)number, own_handler) == own_handler;
+  ON("threads") return count_entries("/proc/self/task");
+  ON("descriptors") return count_entries("/proc/self/fd");
+  ON("print") return printf("%s 0\n", text) < 0;
+  ON("lock") return pthread_create(&thread, NULL, hold_stdio, NULL);
+  ON("hang-at-exit") return atexit(block);
+  ON("sleep") return usleep((useconds_t)number);
+  ON("raise") return raise((int)number);
+  ON("block") block();
+  ON("exit") exit((int)number);
+  ON("_exit") _exit((int)number);
+  abort();
+}
+
+int main(void) {
+  char line[4096];
+  /* A forked child's exit would rewind a buffer that it shares, and a flush would wait for it. */
+  setvbuf(stdin, NULL, _IONBF, 0);
+  while (fgets_unlocked(line, sizeof line, stdin)) {
+    line[strcspn(line, "\n")] = '\0';
+    char *text = line + strcspn(line, " ");
+    if (*text) *text++ = '\0';
+    unhang_clear_error();
+    long status = obey(line, text);
+    if (status == UNHANG_INVALID && *unhang_last_error()) dprintf(STDERR_FILENO, "%s\n", unhang_last_error());
+    say(line, status);
+  }
+  block();
+}

@@ -1,0 +1,173 @@
+"""Starts real ranks (rank.c) by hand, and talks to them."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from support import ROOT, clean_env, kill_tree, run_ok
+
+OK, CANCELLED, TIMEOUT, FAILED, INVALID, UNAVAILABLE, FORKED, STOP = 0, 2, 3, 4, 5, 6, 8, 10
+EXIT_FAILED, EXIT_FOLLOWED, EXIT_STALLED = 1, 75, 124
+COLLECTIVE, BACKGROUND = 1, 2
+PATIENCE = 30
+
+
+def build_rank(folder, profile="dev"):
+    """Compiles rank.c against a fresh build of the library."""
+    target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
+    run_ok(["cargo", "build", "--locked", "--profile", profile], cwd=ROOT, timeout=600)
+    library = folder / "libunhang.so.0"
+    library.write_bytes((target / profile.replace("dev", "debug") / "libunhang.so").read_bytes())
+    program = folder / "rank"
+    flags = ["-Wall", "-Wextra", "-Werror", "-pthread", f"-Wl,-rpath,{folder}"]
+    run_ok(["cc", *flags, "-I", ROOT / "include", Path(__file__).with_name("rank.c"), library, "-o", program])
+    return program
+
+
+class Rank:
+    def __init__(self, command, env, log, stderr=None):
+        self.log = log
+        self.heard = []
+        self._unread = b""
+        self._next = 0
+        with log.open("wb") as errors:
+            self.process = subprocess.Popen(
+                command, env=env, cwd=log.parent, bufsize=0,
+                stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr or errors,
+            )  # fmt: skip
+
+    def send(self, *commands):
+        self.process.stdin.write("".join(f"{command}\n" for command in commands).encode())
+
+    def _read(self, timeout):
+        """Takes in more lines. False means that the output has ended."""
+        ready = select.select([self.process.stdout], [], [], timeout)[0]
+        assert ready, f"the rank is silent after {self.heard}\n{self.errors}"
+        data = self.process.stdout.read(65536)
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        self.heard += [(word, int(number)) for word, number in (line.decode().split() for line in lines)]
+        return bool(data)
+
+    def expect(self, word):
+        """The number in the next line that starts with `word`."""
+        while True:
+            while self._next == len(self.heard):
+                assert self._read(PATIENCE), f"the rank ended before {word!r}\n{self.errors}"
+            said, number = self.heard[self._next]
+            self._next += 1
+            if said == word:
+                return number
+
+    def do(self, command):
+        self.send(command)
+        return self.expect(command.split()[0])
+
+    def wait(self, timeout=PATIENCE):
+        while self._read(timeout):
+            pass
+        return self.process.wait(timeout)
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def stop(self):
+        self.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
+
+    @property
+    def is_alive(self):
+        return self.process.poll() is None
+
+    @property
+    def errors(self):
+        return self.log.read_text(errors="replace")
+
+    @property
+    def hooks(self):
+        return [word for word, _ in self.heard if word in ("clean", "abort", "save")]
+
+    def close(self):
+        kill_tree(self.process)
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+class Cluster:
+    """The ranks of one test. They meet in a directory, and none outlives it."""
+
+    def __init__(self, program, folder):
+        self.program = program
+        self.folder = folder
+        self.rendezvous = folder / "rendezvous"
+        self.started = []
+
+    def start(self, rank=0, size=1, prefix=(), stderr=None, **env):
+        env = {"RANK": rank, "WORLD_SIZE": size, "UNHANG_RENDEZVOUS": self.rendezvous} | env
+        log = self.folder / f"{len(self.started)}-rank{rank}.log"
+        self.started.append(Rank([*prefix, self.program], clean_env(**env), log, stderr))
+        return self.started[-1]
+
+    def job(self, size=4, each=lambda rank: {}, **env):
+        """Ranks that have entered their guards and joined the lifeline."""
+        ranks = [self.start(rank, size, **(env | each(rank))) for rank in range(size)]
+        enter(ranks)
+        return ranks
+
+    def card_file(self, rank):
+        (path,) = self.rendezvous.glob(f"*-{rank}.card")
+        return path
+
+    def card(self, rank):
+        return json.loads(self.card_file(rank).read_text().split(" ", 1)[1])
+
+    def close(self):
+        for rank in self.started:
+            rank.close()
+
+
+def tell(ranks, *commands):
+    for rank in ranks:
+        rank.send(*commands)
+
+
+def all_do(ranks, command):
+    tell(ranks, command)
+    return [rank.expect(command.split()[0]) for rank in ranks]
+
+
+def enter(ranks):
+    assert set(all_do(ranks, "enter")) == {OK}
+    assert set(all_do(ranks, f"lifeline {PATIENCE * 1000}")) == {OK}, ranks[0].errors
+
+
+def statuses(ranks):
+    return [rank.wait() for rank in ranks]
+
+
+def without(ranks, *numbers):
+    return [rank for number, rank in enumerate(ranks) if number not in numbers]
+
+
+def assert_ends_well(ranks, *, quietly=True):
+    tell(ranks, "finish", "free", "exit 0")
+    for rank in ranks:
+        assert rank.wait() == 0, rank.errors
+        assert rank.hooks[-1] == "clean"
+        assert rank.errors == "" or not quietly
+
+
+def assert_all_follow(ranks, cause):
+    for rank in ranks:
+        assert rank.wait() == EXIT_FOLLOWED, rank.errors
+        assert rank.errors.count(cause) == 1, rank.errors
+        assert "clean" not in rank.hooks
+
+
+def assert_stay_alive(ranks, seconds):
+    """That nothing happens can only be shown by waiting."""
+    time.sleep(seconds)
+    assert [rank.errors for rank in ranks if not rank.is_alive] == []
