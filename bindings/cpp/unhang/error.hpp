@@ -117,12 +117,8 @@ unhang_status capture(Body&& body) noexcept {
   }
 }
 
-/// Set on the library's threads. A worker that sees a cancellation is not the trainer noticing a
-/// failure, and must not lengthen this rank's grace.
-inline thread_local bool is_worker = false;
-
 inline void throw_if_peer_failed() {
-  if (is_worker || unhang_guard_check() != UNHANG_FAILED) return;
+  if (unhang_guard_check() != UNHANG_FAILED) return;
   const std::string report = unhang_last_error();
   if (auto cause = cause_of(nullptr)) throw PeerFailed(report, std::move(*cause));
 }
@@ -138,6 +134,9 @@ inline void throw_if_peer_failed() {
     if (status == UNHANG_CANCELLED) throw Cancelled(unhang_last_error());
   } catch (const Cancelled&) {
     throw_if_peer_failed();
+    throw;
+  } catch (const PeerFailed&) {
+    unhang_guard_check();  // It came from a worker, and only now has the trainer noticed.
     throw;
   }
   if (status == UNHANG_TIMEOUT) throw TimedOut(unhang_last_error());

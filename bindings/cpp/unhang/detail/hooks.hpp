@@ -33,7 +33,6 @@ class ThreadHooks {
   };
 
   static unhang_status start(std::size_t index, void* context) noexcept {
-    is_worker = true;
     return capture([&] {
       if (auto& hook = static_cast<Pair*>(context)->on_start) hook(index);
       return UNHANG_OK;

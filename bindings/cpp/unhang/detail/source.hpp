@@ -113,7 +113,6 @@ class Source {
   static Open& open(void* context) noexcept { return *static_cast<Source*>(context)->open_; }
 
   static unhang_status next(void** item, void* context) noexcept {
-    is_worker = true;
     return capture([&] {
       auto value = open(context).read(unwrap(open(context).given));
       if (!value) return UNHANG_CLOSED;
