@@ -1,0 +1,177 @@
+// MPI jobs for test_mpi.py: `job SCENARIO [multiple]`, on four ranks.
+#include <unhang/mpi.hpp>
+
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <map>
+
+using namespace std::chrono_literals;
+
+namespace {
+
+int rank;
+std::string scenario;
+const std::thread::id main_thread = std::this_thread::get_id();
+
+void say(const char* what) {
+  const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
+  std::printf("%s %d %.3f\n", what, rank, now.count());
+  std::fflush(stdout);
+}
+
+void note_thread() {
+  if (std::this_thread::get_id() != main_thread) say("wrong-thread");
+}
+
+void all_reduce() {
+  int sum = 1;
+  MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  if (sum != 4) say("wrong-sum");
+}
+
+void train(int steps) {
+  for (int step = 0; step < steps; ++step) all_reduce(), unhang::step();
+}
+
+// Steps until every rank has joined, so that what follows does not race with the set-up.
+void train_until_connected(unhang::Guard& guard) {
+  for (int is_up = 0; is_up == 0; unhang::step()) {
+    is_up = guard.wait_for_lifeline(10ms);
+    MPI_Allreduce(MPI_IN_PLACE, &is_up, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
+  }
+}
+
+void fail_on(int failing_rank) {
+  if (rank != failing_rank) return;
+  say("fault");
+  throw std::length_error("tensor 7 is too long");
+}
+
+struct Finalizer {
+  ~Finalizer() { MPI_Finalize(); }
+};
+
+void one_rank_throws(unhang::Guard& guard) {
+  train_until_connected(guard);
+  fail_on(2);
+  train(1);
+}
+
+const std::map<std::string, void (*)(unhang::Guard&)> bodies = {
+    {"healthy", [](unhang::Guard&) { train(3); }},
+    {"refused-gather", [](unhang::Guard&) { train(3); }},
+    {"late-and-brief", [](unhang::Guard&) {}},
+    {"throw", one_rank_throws},
+    {"late-throw", one_rank_throws},
+    {"throw-at-once", [](unhang::Guard&) { fail_on(2), train(1); }},
+    {"disabled-throw", [](unhang::Guard&) { train(1), fail_on(2), train(1); }},
+    {"finalizer-inside",
+     [](unhang::Guard& guard) {
+       const Finalizer finalizer;
+       one_rank_throws(guard);
+     }},
+    {"throw-on-a-thread",
+     [](unhang::Guard& guard) {
+       train_until_connected(guard);
+       std::thread(fail_on, 2).join();
+       train(1);
+     }},
+    {"throw-after-the-rest-finish",
+     [](unhang::Guard& guard) {
+       train_until_connected(guard);
+       if (rank == 2) std::this_thread::sleep_for(300ms);
+       fail_on(2);
+     }},
+    {"slow-rank-zero",
+     [](unhang::Guard&) {
+       train(3);
+       if (rank == 0) std::this_thread::sleep_for(15s), say("saved");
+     }},
+    {"protected",
+     [](unhang::Guard& guard) {
+       train_until_connected(guard);
+       if (rank != 0) return train(1), fail_on(2), train(1);
+       const auto section = guard.protect();
+       all_reduce();
+       std::this_thread::sleep_for(3s);  // Longer than the grace, and than Open MPI's own kill.
+       say("saved");
+     }},
+    {"preempted",
+     [](unhang::Guard& guard) {
+       train_until_connected(guard);
+       if (rank == 3) std::raise(SIGUSR1);
+       int steps = 0;
+       do all_reduce(), ++steps;
+       while (guard.step());
+       say(("stopped-at-" + std::to_string(steps)).c_str());
+     }},
+    {"nested-then-exit",
+     [](unhang::Guard&) {
+       const int status = unhang::mpi::run(MPI_COMM_WORLD, [](unhang::Guard&) { train(1); });
+       train(1);
+       std::exit(status);
+     }},
+};
+
+}  // namespace
+
+// MPI's profiling interface lets a program stand before the library's functions.
+extern "C" {
+
+int MPI_Iallgather(const void* in, int in_count, MPI_Datatype in_type, void* out, int out_count,
+                   MPI_Datatype out_type, MPI_Comm comm, MPI_Request* request) {
+  note_thread();
+  if (scenario == "refused-gather") in_count = out_count = -1;
+  return PMPI_Iallgather(in, in_count, in_type, out, out_count, out_type, comm, request);
+}
+
+int MPI_Test(MPI_Request* request, int* is_done, MPI_Status* status) {
+  note_thread();
+  return PMPI_Test(request, is_done, status);
+}
+
+int MPI_Abort(MPI_Comm comm, int status) {
+  note_thread();
+  say("abort");
+  return PMPI_Abort(comm, status);
+}
+
+int MPI_Finalize() {
+  note_thread();
+  MPI_Errhandler handler;
+  MPI_Comm_get_errhandler(MPI_COMM_WORLD, &handler);
+  if (handler != MPI_ERRORS_ARE_FATAL) say("wrong-handler");
+  say("finalize");
+  return PMPI_Finalize();
+}
+}
+
+int main(int argc, char** argv) {
+  scenario = argv[1];
+  if (scenario == "before-init") return unhang::mpi::run(MPI_COMM_WORLD, bodies.at("healthy"));
+  int level = 0;
+  MPI_Init_thread(&argc, &argv, argc > 2 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &level);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+
+  unhang::GuardOptions options;
+  options.stop_signals = {SIGUSR1};
+  if (scenario == "finalizer-inside") options.deadline = 1500ms;
+  if (scenario.rfind("late", 0) == 0) {
+    // Rank 1 enters only once rank 3 is inside, so a guard that waited for it would hang.
+    options.join = 200ms;
+    if (rank == 1) MPI_Recv(nullptr, 0, MPI_INT, 3, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  }
+  if (scenario == "disabled-on-one") {
+    if (rank == 1) setenv("UNHANG_DISABLE", "1", 1);
+    options.join = 200ms;
+    scenario = "healthy";
+  }
+  return unhang::mpi::run(MPI_COMM_WORLD, options, [](unhang::Guard& guard) {
+    if (scenario.rfind("late", 0) == 0 && rank == 3) {
+      MPI_Send(nullptr, 0, MPI_INT, 1, 0, MPI_COMM_WORLD);
+    }
+    bodies.at(scenario)(guard);
+  });
+}

@@ -1,0 +1,42 @@
+"""Finds each MPI that is installed, and launches jobs under it."""
+
+import functools
+import re
+import shutil
+from dataclasses import dataclass
+
+import pytest
+
+from support import run
+
+BANNERS = {"openmpi": "Open ?(MPI|RTE)", "mpich": "HYDRA"}
+
+ENV = {
+    "UNHANG_INTERFACE": "lo",
+    "OMPI_ALLOW_RUN_AS_ROOT": 1,
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_pml": "ob1",
+    "UCX_TLS": "self,sm",
+}
+
+
+@dataclass(frozen=True)
+class Mpi:
+    name: str
+    compiler: str
+    launcher: str
+
+    def run(self, *command, **env):
+        flags = ["--oversubscribe", "--bind-to", "none"] if self.name == "openmpi" else []
+        return run([self.launcher, *flags, "-n", 4, *command], env=ENV | env)
+
+
+@functools.cache
+def find_mpi(name):
+    for suffix in (f".{name}", ""):
+        compiler, launcher = shutil.which(f"mpicxx{suffix}"), shutil.which(f"mpirun{suffix}")
+        if compiler and launcher and re.search(BANNERS[name], run([launcher, "--version"]).stdout):
+            return Mpi(name, compiler, launcher)
+    return pytest.skip(f"{name} is not installed; run scripts/setup.sh {name}")
