@@ -125,7 +125,6 @@ impl Driver {
                 ),
             ));
         }
-        super::exit::watch();
         Ok(driver)
     }
 

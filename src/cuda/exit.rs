@@ -13,15 +13,18 @@ const PATIENCE: Duration = Duration::from_secs(1);
 // SeqCst: each side writes its own field and then reads the other's, and one of them must see it.
 #[derive(Default)]
 struct Gate {
+    is_watching: AtomicBool,
     closed: AtomicBool,
     inside: AtomicUsize,
 }
 
 static GATE: PerProcess<Gate> = PerProcess::new();
 
-/// Call it after `cuInit`: exit handlers run in reverse, so this one comes before the driver's.
+/// Call it once a context exists: exit handlers run in reverse, so this one precedes the driver's.
 pub(super) fn watch() {
-    crate::os::at_exit::register(close_gate);
+    if !GATE.get().is_watching.swap(true, SeqCst) {
+        crate::os::at_exit::register(close_gate);
+    }
 }
 
 extern "C" fn close_gate() {

@@ -50,6 +50,7 @@ impl Feed {
         let layout = Layout::new(options.slots, slot_bytes)?;
         let mut memory = Memory::empty(Context::retain(Driver::get()?, device)?, layout);
         let allocated = memory.allocate();
+        super::exit::watch();
         let lanes = allocated
             .iter()
             .flatten()
@@ -95,7 +96,7 @@ impl Feed {
         let (lease, lane) = self
             .ring()?
             .acquire(Deadline::after(timeout))
-            .inspect_err(before_returning)?;
+            .map_err(exit::deliver)?;
         Ok(Slot::new(lease, lane))
     }
 
@@ -104,7 +105,7 @@ impl Feed {
         let (lease, cargo) = self
             .ring()?
             .next(Deadline::after(timeout))
-            .inspect_err(before_returning)?;
+            .map_err(exit::deliver)?;
         Ok(Batch::new(lease, cargo, true))
     }
 
@@ -158,12 +159,6 @@ impl Feed {
         stats.age += self.listed.1.elapsed();
         self.ring()?.describe(&mut stats);
         Ok(stats)
-    }
-}
-
-fn before_returning(error: &Error) {
-    if error.status() == Status::Cancelled {
-        exit::hold_main_thread();
     }
 }
 
