@@ -11,7 +11,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
 wheel=${1:-$(ls -t "$root"/dist/unhang-*.whl 2>/dev/null | head -n 1 || true)}
 if [[ ! -f $wheel ]]; then
-  echo "gpu.sh: no wheel at '${wheel:-dist/}'; build one with 'pip wheel --no-deps -w dist .' and bring it along" >&2
+  echo "gpu.sh: no wheel at '${wheel:-dist/}'; build one with scripts/dist.sh and bring it along" >&2
   exit 2
 fi
 
