@@ -56,8 +56,8 @@ pub unsafe extern "C" fn unhang_rank_detect(out: *mut unhang_rank_info) -> unhan
 /// `rank` is only borrowed. Returns `UNHANG_OK`, or `UNHANG_INVALID` with a message that names the field.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_rank_check(rank: *const unhang_rank_info) -> unhang_status {
-    // SAFETY: NULL, or a struct as long as its size says.
     call(|| {
+        // SAFETY: NULL, or a struct as long as its size says.
         unsafe { read(rank) }?
             .map(drop)
             .ok_or_else(|| pointers::null("rank"))
