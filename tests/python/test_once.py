@@ -53,7 +53,8 @@ def test_singletons_nest_retry_and_are_one_for_each_exact_class():
         def __init__(self):
             (self.config,) = race(lambda: Config("FILE"))
 
-    pytest.raises(AttributeError, Config, None)
+    with pytest.raises(AttributeError):
+        Config(None)
     assert Manager() is Manager() is not Config()
     assert Manager().config is Config()
     assert Config().path == "file"

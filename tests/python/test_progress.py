@@ -11,10 +11,10 @@ import threading
 import time
 
 import pytest
+from terminal import render
 
 import unhang
 from support import run_python, wait_until
-from terminal import render
 from unhang import progress
 from unhang.compat import tqdm, trange
 
@@ -84,7 +84,9 @@ def test_an_object_that_is_a_terminal_is_redrawn_on_the_callers_thread(monkeypat
     monkeypatch.setenv("TERM", "xterm")
     screen, writers = Screen(), set()
     with progress(desc="a", file=screen) as a, progress(desc="b", file=screen, ncols=900):
-        wait_until(lambda: a.update() or a.n > 9 and f"a: {a.n}it" in screen.getvalue(), "a redraw")
+        wait_until(
+            lambda: a.update() or (a.n > 9 and f"a: {a.n}it" in screen.getvalue()), "a redraw"
+        )
         progress.write("hello", file=screen)
         assert [row[:2] for row in render(screen.getvalue())] == ["he", "a:", "b:"]
     assert writers == {threading.get_ident()}
@@ -168,7 +170,13 @@ def test_no_update_is_lost_between_threads_and_closing_twice_writes_once(log):
 
 def test_tqdms_methods(log):
     bar = trange(1, 5, file=log, unit="B", unit_scale=True, unit_divisor=1024, postfix={"a": 1})
-    assert (len(bar), bool(bar), 3 in bar, bar.postfix, bar.disable) == (4, True, True, "a=1", False)
+    assert (len(bar), bool(bar), 3 in bar, bar.postfix, bar.disable) == (
+        4,
+        True,
+        True,
+        "a=1",
+        False,
+    )
     bar.update(n=3)
     bar.update(-1)
     for _ in range(10):
@@ -228,15 +236,20 @@ def test_a_bad_argument_is_named(error, arguments):
 def test_misuse_raises_and_never_crashes(log):
     with progress(file=log) as bar:
         for call in (lambda: bar.update("1"), lambda: bar.update(1, 2), lambda: bar.update(m=1)):
-            pytest.raises(TypeError, call)
-        pytest.raises(ValueError, bar.update, 2**70)
-        pytest.raises(TypeError, iter, bar)
-        pytest.raises(RuntimeError, bar.__init__)
+            with pytest.raises(TypeError):
+                call()
+        with pytest.raises(ValueError):
+            bar.update(2**70)
+        with pytest.raises(TypeError):
+            iter(bar)
+        with pytest.raises(RuntimeError):
+            bar.__init__()
         assert bar.n == 0
         log.close()
     blank = progress.__new__(progress)
     blank.update()
-    pytest.raises(ValueError, blank.refresh)
+    with pytest.raises(ValueError):
+        blank.refresh()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Bars on a real pseudo-terminal."""
 
 import pytest
-
 from terminal import on_terminal
 
 

@@ -121,9 +121,10 @@ static PyObject* bar_update(Bar* self, PyObject* const* arguments, Py_ssize_t gi
 }
 
 static PyObject* bar_open(Bar* self, PyObject* arguments, PyObject* keywords) {
-  static char* names[] = {"label",      "unit",  "total",    "initial", "rank",    "show",
-                          "style",      "flags", "descriptor", "width", "capture", "position",
-                          "multiplier", "delay", "interval", "log_interval", NULL};
+  static char* names[] = {"label",        "unit",     "total",      "initial",    "rank",
+                          "show",         "style",    "flags",      "descriptor", "width",
+                          "capture",      "position", "multiplier", "delay",      "interval",
+                          "log_interval", NULL};
   unhang_progress_options options = {.size = sizeof options};
   unhang_rank_info rank = {.size = sizeof rank};
   PyObject *label, *unit;
@@ -141,7 +142,8 @@ static PyObject* bar_open(Bar* self, PyObject* arguments, PyObject* keywords) {
   unit = label ? unhang_py_utf8(unit) : NULL;
   PyObject* result = NULL;
   if (unit && self->handle) {
-    PyErr_SetString(PyExc_RuntimeError, "this bar is already set up; use reset(), or make a new one");
+    PyErr_SetString(PyExc_RuntimeError,
+                    "this bar is already set up; use reset(), or make a new one");
   } else if (unit) {
     options.label = PyBytes_AsString(label);
     options.unit = PyBytes_AsString(unit);
@@ -221,7 +223,8 @@ static PyObject* bar_read(Bar* self, PyObject* unused) {
     unhang_status status = unhang_progress_read(self->handle, buffer, capacity, &length);
     bool is_over = status != UNHANG_OK || length < capacity;
     PyObject* text = NULL;
-    if (is_over) text = status == UNHANG_OK ? PyUnicode_FromString(buffer) : unhang_py_raise(status);
+    if (is_over)
+      text = status == UNHANG_OK ? PyUnicode_FromString(buffer) : unhang_py_raise(status);
     PyMem_Free(buffer);
     if (is_over) return text;
   }
@@ -283,10 +286,10 @@ static const struct {
   const char* name;
   long value;
 } constants[] = {
-    CONSTANT(SHOW_RANK_ZERO),   CONSTANT(SHOW_EACH_NODE),  CONSTANT(SHOW_ALL),
-    CONSTANT(SHOW_NEVER),       CONSTANT(STYLE_TERMINAL),  CONSTANT(STYLE_NOTEBOOK),
-    CONSTANT(PROGRESS_ASCII),  CONSTANT(PROGRESS_TRANSIENT),
-    CONSTANT(PROGRESS_DECIMAL), CONSTANT(PROGRESS_BINARY), {"TOP_ROW", UNHANG_ZERO},
+    CONSTANT(SHOW_RANK_ZERO),  CONSTANT(SHOW_EACH_NODE),     CONSTANT(SHOW_ALL),
+    CONSTANT(SHOW_NEVER),      CONSTANT(STYLE_TERMINAL),     CONSTANT(STYLE_NOTEBOOK),
+    CONSTANT(PROGRESS_ASCII),  CONSTANT(PROGRESS_TRANSIENT), CONSTANT(PROGRESS_DECIMAL),
+    CONSTANT(PROGRESS_BINARY), {"TOP_ROW", UNHANG_ZERO},
 };
 
 int unhang_py_add_progress(PyObject* module) {

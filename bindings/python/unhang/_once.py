@@ -40,7 +40,9 @@ def once(function: Callable[_P, _T]) -> Callable[_P, _T]:
                 f"{name} runs once for each set of arguments, so they must be hashable: {why}"
             ) from None
         if not result:
-            fill(name, result, lambda: bool(result), lambda: result.append(function(*args, **kwargs)))
+            fill(
+                name, result, lambda: bool(result), lambda: result.append(function(*args, **kwargs))
+            )
         return result[0]
 
     return run_once

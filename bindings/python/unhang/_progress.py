@@ -83,7 +83,9 @@ class progress(_native.Bar, Generic[_T]):
         rank: Rank | int | None = None,
         log_interval: float | None = None,
     ) -> None:
-        if iterable is not None and not any(hasattr(iterable, m) for m in ("__iter__", "__getitem__")):
+        if iterable is not None and not any(
+            hasattr(iterable, m) for m in ("__iter__", "__getitem__")
+        ):
             raise TypeError(f"iterable is {iterable!r}; give something to loop over, or total=")
         if show not in _SHOW:
             raise ValueError(f"show is {show!r}; give 'rank0', 'node', 'all' or 'none'")
