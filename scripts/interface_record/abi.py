@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 # A name that ends a parameter, and so has no bearing on the ABI. A lone word is a type.
-PARAMETER_NAME = re.compile(r"(?<=[\w*] |\w \*|\*\*)\w+(?=[,)])")
+PARAMETER_NAME = re.compile(r"(?:(?<=\w )|(?<=\*))\w+(?=[,)])")
 
 
 def survey(header, library):
@@ -82,9 +82,8 @@ def measure(header, constants, structs):
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(folder, "measure.c"), Path(folder, "measure")
         source.write_text("\n".join(["#include <stdio.h>", "int main(void) {", *lines, "}"]))
-        output(
-            *shlex.split(os.environ.get("CC") or "cc"), "-include", header, source, "-o", program
-        )
+        compiler = shlex.split(os.environ.get("CC") or "cc")
+        output(*compiler, "-include", header, source, "-o", program)
         return dict(line.split("=") for line in output(program).splitlines())
 
 

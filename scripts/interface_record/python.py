@@ -8,17 +8,13 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import re
 import textwrap
 from inspect import Parameter
 
-PROTOCOLS = {
-    f"__{name}__"
-    for names in (
-        "call enter exit iter next reversed len bool contains",
-        "getitem dlpack dlpack_device",
-    )
-    for name in names.split()
-}
+PROTOCOL = re.compile(
+    r"__(call|enter|exit|iter|next|reversed|len|bool|contains|getitem|dlpack.*)__"
+)
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -66,7 +62,7 @@ def describe(name, value, is_ours):
             if inspect.isfunction(members.get(key)):
                 facts[name] = "class" + signature(members[key], skip=1)
         for key in {*members, *inspect.get_annotations(base), *set_in_init(members)}:
-            if key[0] != "_" or key in PROTOCOLS:
+            if key[0] != "_" or PROTOCOL.fullmatch(key):
                 facts[f"{name}.{key}"] = member(members.get(key))
     return facts
 

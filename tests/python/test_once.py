@@ -191,7 +191,8 @@ def test_a_finaliser_does_not_wait_for_a_thread_that_exit_has_stopped():
                     load()
                 except TimeoutError:
                     write(1, b"gave up")
-        sys.late = Late()
+        sys.modules["late"] = type(sys)("late")
+        sys.modules["late"].value = Late()
     """
     result = run_python(STUCK + source, timeout=30)
     assert (result.returncode, result.stdout) == (0, "gave up")

@@ -48,6 +48,6 @@ def once(function: Callable[_P, _T]) -> Callable[_P, _T]:
     return run_once
 
 
-def fill(name: str, owner: object, is_done: Callable[[], bool], run: Callable[[], None]) -> None:
+def fill(name: str, owner: object, is_done: Callable[[], bool], run: Callable[[], object]) -> None:
     """Calls `run` unless `is_done`, while no other thread does so for `owner`."""
     _native.run_exclusively(f"{name} at {id(owner):#x}", lambda: is_done() or run())

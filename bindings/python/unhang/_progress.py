@@ -297,7 +297,7 @@ class progress(_native.Bar, Generic[_T]):
         return self.iterable
 
     def _update_slowly(self, n: float) -> None:
-        """For what the C method leaves: fractions, steps back, and the numbers of other libraries."""
+        """What the C method leaves: fractions, steps back, and other libraries' numbers."""
         before = self._count()
         whole, self._fraction = _split("n", before + self._fraction + _number("n", n))
         if whole < before:

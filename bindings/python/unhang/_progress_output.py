@@ -27,7 +27,7 @@ class Output:
             raise TypeError(f"file is {file!r}; give an object with a write method")
         if isinstance(file, io.RawIOBase | io.BufferedIOBase) and not takes_bytes:
             raise TypeError(f"file is {file!r}, which takes bytes; open it in text mode")
-        self.stream = sys.stderr if file is None else file
+        self.stream: Any = sys.stderr if file is None else file
         self.takes_bytes = takes_bytes and file is not None
         self.is_open = self.stream is not None and getattr(self.stream, "closed", 0) is not True
         encoding = getattr(self.stream, "encoding", None)
