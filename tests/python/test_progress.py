@@ -11,20 +11,13 @@ import threading
 import time
 
 import pytest
+from flow_support import nothing_is_left  # noqa: F401
 from terminal import render
 
 import unhang
 from support import run_python, wait_until
 from unhang import progress
 from unhang.compat import tqdm, trange
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left():
-    threads = set(os.listdir("/proc/self/task"))
-    yield
-    assert unhang.census() == []
-    wait_until(lambda: set(os.listdir("/proc/self/task")) <= threads, "the painter to be gone")
 
 
 @pytest.fixture
@@ -229,7 +222,7 @@ def test_the_lock_can_be_set_held_and_sent_to_a_worker(monkeypatch, log):
     ],
 )
 def test_a_bad_argument_is_named(error, arguments):
-    with pytest.raises(error, match=f"^{next(iter(arguments))} is "):
+    with pytest.raises(error, match=f"^{next(iter(arguments))} (is|must be) "):
         progress(**arguments)
 
 

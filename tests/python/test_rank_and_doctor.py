@@ -27,10 +27,10 @@ def test_variables_are_read_at_each_call_and_arguments_beat_them(monkeypatch):
     ("error", "arguments", "message"),
     [
         (ValueError, (4, 4), "rank is 4 but world_size is 4"),
-        (ValueError, (0, 0), "world_size is 0"),
-        (ValueError, (0, 1, -1), "local_rank is -1"),
-        (ValueError, (2**40,), "rank is 1099511627776"),
-        (TypeError, ("0",), "rank is '0'"),
+        (ValueError, (0, 0), "world_size must be 1 or more, not 0"),
+        (ValueError, (0, 1, -1), "local_rank must be 0 or more, not -1"),
+        (ValueError, (2**40,), "or less, not 1099511627776"),
+        (TypeError, ("0",), "rank must be an integer"),
     ],
 )
 def test_a_bad_argument_is_named(error, arguments, message):

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from unhang import _native
+from unhang import _arguments, _native
 from unhang._errors import Exhausted, Forked
 from unhang._progress_output import Output
 
@@ -83,10 +83,8 @@ class progress(_native.Bar, Generic[_T]):
         rank: Rank | int | None = None,
         log_interval: float | None = None,
     ) -> None:
-        if iterable is not None and not any(
-            hasattr(iterable, m) for m in ("__iter__", "__getitem__")
-        ):
-            raise TypeError(f"iterable is {iterable!r}; give something to loop over, or total=")
+        if iterable is not None:
+            _arguments.iterable(iterable, "iterable")
         if show not in _SHOW:
             raise ValueError(f"show is {show!r}; give 'rank0', 'node', 'all' or 'none'")
         if total is None:

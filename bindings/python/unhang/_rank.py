@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass, field
 
-from unhang import _native
+from unhang import _arguments, _native
 
 _UNKNOWN = -1
 _LARGEST = 2**31 - 1
@@ -53,10 +52,6 @@ def numbers(given: Rank) -> tuple[int, int, int]:
 
 
 def _whole(name: str, given: int, least: int) -> int:
-    try:
-        number = operator.index(given)
-    except TypeError:
-        raise TypeError(f"{name} is {given!r}; give a whole number") from None
-    if not least <= number <= _LARGEST:
-        raise ValueError(f"{name} is {number}; give a number from {least} to {_LARGEST}")
-    return number
+    if _arguments.integer(given, name, least) > _LARGEST:
+        raise ValueError(f"{name} must be {_LARGEST} or less, not {given}")
+    return int(given)
