@@ -1,4 +1,4 @@
-"""Builds `torch.ops.unhang` against the installed PyTorch, once, with nothing but a C++ compiler."""
+"""Builds `torch.ops.unhang` against the installed PyTorch, once, with only a C++ compiler."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
 import unhang
 
 _SOURCES = Path(unhang.get_include()).parent / "share" / "torch"

@@ -1,0 +1,1 @@
+"""`unhang.torch.DataLoader`, a concept a file. Start at loader.py."""

@@ -1,0 +1,150 @@
+"""The worker threads. Each is set up as a worker process is, and that never reaches the trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import queue
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterableDataset
+from torch.utils.data._utils.worker import WorkerInfo
+
+import torch
+import unhang
+
+from .copies import copy_for_workers, rebound, run_on_copy
+from .fetch import END, Failure
+from .randomness import Stream, accelerator_seeds_kept
+from .worker import Worker, current, make_worker_info_per_thread
+
+if TYPE_CHECKING:
+    from .loader import DataLoader
+
+NAME = "DataLoader"
+_STOP_SECONDS = 1.0
+
+
+@functools.cache
+def _thread_limiters() -> list[Callable[[int], object]]:
+    library = ctypes.PyDLL(torch._C.__file__)
+    names = ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")
+    return [getattr(library, name) for name in names if hasattr(library, name)]
+
+
+def _enter(workers: list[Worker], turns: list[_Turn]) -> None:
+    index = unhang.worker_index() or 0
+    current.worker, current.info = workers[index], workers[index].info
+    # Each worker would otherwise start an OpenMP team as wide as the machine. `set_num_threads`
+    # would reach other threads, and `get_num_threads` gets PyTorch's own lazy set-up over with.
+    torch.get_num_threads()
+    for limit in _thread_limiters():
+        limit(1)
+    if turns:
+        turns[index].take()
+
+
+class _Turn:
+    """One worker's call of `worker_init_fn`, made only while the trainer waits for it."""
+
+    def __init__(self, initialize: Callable[[], None]) -> None:
+        self._initialize = initialize
+        self.allowed: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.outcome: queue.SimpleQueue[Failure | None] = queue.SimpleQueue()
+
+    def take(self) -> None:
+        if not self.allowed.get():
+            return
+        try:
+            self._initialize()
+        except BaseException as error:
+            self.outcome.put(Failure(error, f"by worker_init_fn in worker {current.info.id}"))
+        else:
+            self.outcome.put(None)
+
+
+def timed_out(seconds: float | None, what: str) -> RuntimeError:
+    return RuntimeError(
+        f"DataLoader timed out after {seconds} seconds, waiting for {what}: "
+        "raise `timeout`, or pass timeout=0 to wait for as long as it takes"
+    )
+
+
+def take(results: unhang.Stream[Any], timeout: float | None) -> Any:
+    """A map's next result, or END. Raises TimeoutError."""
+    if timeout is None:
+        return next(results, END)
+    try:
+        return results.get(timeout)
+    except StopIteration:
+        return END
+
+
+def stop_maps(maps: list[unhang.Stream[Any]]) -> None:
+    """Signals them all, then waits for them under one deadline."""
+    for results in maps:
+        results.cancel()
+    end = time.monotonic() + _STOP_SECONDS
+    for results in maps:
+        results.close(max(0.0, end - time.monotonic()))
+
+
+class Crew:
+    """A map-style dataset gets one pool. An iterable one gets a one-thread pool for each copy."""
+
+    def __init__(self, loader: DataLoader[Any], base_seed: int) -> None:
+        make_worker_info_per_thread()
+        dataset, count, initialize = loader.dataset, loader.num_workers, loader.worker_init_fn
+        iterable = isinstance(dataset, IterableDataset)
+        self.pid = os.getpid()
+        self.pools: list[unhang.Pool] = []
+        self.streams: list[Stream] = []
+        self.workers: list[Worker] = []
+        self.draws_globally = False  # whether an iterable dataset has used a global generator
+        datasets = [dataset] * count
+        if iterable or initialize is not None:
+            why = "an iterable dataset" if iterable else "a dataset that has a worker_init_fn"
+            datasets = copy_for_workers(dataset, count, why)
+            self.streams = [Stream.for_worker(base_seed, index) for index in range(count)]
+        turns = []
+        for index, own in enumerate(datasets):
+            info = WorkerInfo(id=index, num_workers=count, seed=base_seed + index, dataset=own)
+            self.workers.append(Worker(own, rebound(loader.collate_fn, dataset, own), info))
+            if initialize is not None:
+                call = functools.partial(rebound(initialize, dataset, own), index)
+                turns.append(_Turn(functools.partial(run_on_copy, call, dataset, own)))
+        size = 1 if iterable else count
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            for turn in turns:
+                undo.callback(turn.allowed.put, False)
+            for first in range(0, count, size):
+                share = (self.workers[first : first + size], turns[first : first + size])
+                pool = unhang.Pool(
+                    size, initializer=_enter, initargs=share, thread_name_prefix=NAME
+                )
+                self.pools.append(pool)
+            for turn, stream in zip(turns, self.streams, strict=False):
+                self._wait_for(turn, stream, loader.timeout or None)
+            undo.pop_all()
+
+    @staticmethod
+    def _wait_for(turn: _Turn, stream: Stream, timeout: float | None) -> None:
+        with accelerator_seeds_kept(), stream.lent():
+            turn.allowed.put(True)
+            try:
+                failure = turn.outcome.get(timeout=timeout)
+            except queue.Empty:
+                raise timed_out(timeout, "worker_init_fn") from None
+        if failure is not None:
+            failure.throw()
+
+    def close(self) -> None:
+        pools, self.pools = self.pools, []
+        if self.pid == os.getpid():
+            for pool in pools:
+                pool.shutdown(wait=False)

@@ -1,0 +1,195 @@
+"""The last stage: collation, into pinned slots when batches go to a GPU.
+
+A batch takes one slot, with its tensors laid out one after another. The trainer gets copies made
+on the GPU, on its own stream, so the slot is free again at once and a kept batch holds nothing up.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from torch.utils.data import default_collate
+from torch.utils.data._utils import collate as stock
+from torch.utils.dlpack import from_dlpack
+
+import torch
+import unhang
+import unhang.cuda
+
+from .crew import NAME
+
+_ALIGNMENT = 256
+_SPARE_SLOTS = 2  # for batches whose copy out of the slot is still queued on the trainer's stream
+_GROWTH = 1.5
+
+
+def resolve(device: torch.device) -> torch.device:
+    """The device with its index, which is the trainer's current one unless it was given."""
+    if not (torch.cuda.is_available() and unhang.cuda.is_available()):
+        raise RuntimeError(
+            f"DataLoader(device={str(device)!r}) needs an NVIDIA GPU, its driver and a CUDA build "
+            "of PyTorch, and this process lacks one of them: leave `device` out to load on the CPU"
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def on_device(batch: Any, device: torch.device) -> torch.Tensor:
+    """The slot's bytes as a tensor. From here on, the current stream waits for the copy."""
+    with torch.cuda.device(device):
+        return from_dlpack(batch)
+
+
+def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The ordinary way, for the tensors that cannot travel in a slot."""
+    return tensor.to(device)
+
+
+class _Field:
+    """Stands in a batch for a tensor that travels in the slot."""
+
+    def __init__(self, source: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+        self.source = source  # a tensor, or a list of them to stack
+        self.dtype = dtype
+        self.shape = shape
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.offset = 0
+
+    def within(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat[self.offset : self.offset + self.nbytes].view(self.dtype).view(self.shape)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
+        and tensor.numel() > 0
+    )
+
+
+def _stack_later(samples: Any, *, collate_fn_map: Any) -> Any:
+    first = samples[0]
+    alike = all(
+        isinstance(sample, torch.Tensor)
+        and _is_plain(sample)
+        and sample.dtype == first.dtype
+        and sample.shape == first.shape
+        for sample in samples
+    )
+    if not alike:
+        return stock.collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
+    return _Field(samples, first.dtype, (len(samples), *first.shape))
+
+
+def _replace(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`value`, with its tensors and fields changed, and its containers copied."""
+    if isinstance(value, torch.Tensor | _Field):
+        return change(value)
+    if isinstance(value, MutableMapping):
+        clone = copy.copy(value)
+        for key in value:
+            clone[key] = _replace(value[key], change)
+        return clone
+    if isinstance(value, Mapping):
+        return {key: _replace(part, change) for key, part in value.items()}
+    if isinstance(value, tuple | list):
+        parts = [_replace(part, change) for part in value]
+        # `_make` skips a named tuple's own checks, which a field would not pass.
+        return getattr(value, "_make", type(value))(parts)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        instance = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(instance, field.name, _replace(getattr(value, field.name), change))
+        return instance
+    return value
+
+
+class Stage:
+    """Serves one iterator at a time, so that each batch in flight is sure of a slot."""
+
+    def __init__(self, device: torch.device, in_flight: int) -> None:
+        self.device = device
+        self._slots = in_flight + _SPARE_SLOTS
+        self._pid = os.getpid()
+        self._feed: unhang.cuda.Feed | None = None
+        self._growing = threading.Lock()
+
+    def serves(self, device: torch.device, in_flight: int) -> bool:
+        if (device, in_flight + _SPARE_SLOTS, os.getpid()) != (self.device, self._slots, self._pid):
+            return False
+        try:
+            if self._feed is not None:
+                self._feed.acquire(timeout=0).discard()
+        except TimeoutError:
+            pass
+        except Exception:  # cancelled or failed since the last epoch
+            return False
+        return True
+
+    def pack(self, collate: Callable[[Any], Any], samples: Any) -> tuple[Any, Any]:
+        """On a worker: gives the batch with fields for tensors, and the slot that is on its way."""
+        if collate is default_collate:
+            rules = {**stock.default_collate_fn_map, torch.Tensor: _stack_later}
+            collate = functools.partial(stock.collate, collate_fn_map=rules)
+        fields: list[_Field] = []
+
+        def enlist(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                if not _is_plain(leaf):
+                    return leaf
+                leaf = _Field(leaf, leaf.dtype, tuple(leaf.shape))
+            if fields:
+                leaf.offset = -(-(fields[-1].offset + fields[-1].nbytes) // _ALIGNMENT) * _ALIGNMENT
+            fields.append(leaf)
+            return leaf
+
+        outline = _replace(collate(samples), enlist)
+        if not fields:
+            return outline, None
+        nbytes = fields[-1].offset + fields[-1].nbytes
+        with self._acquire(nbytes) as slot:
+            flat = from_dlpack(slot.view("uint8", (nbytes,)))
+            for field in fields:
+                if isinstance(field.source, torch.Tensor):
+                    field.within(flat).copy_(field.source)
+                else:
+                    torch.stack(field.source, out=field.within(flat))
+                field.source = None
+            return outline, slot.send(nbytes)
+
+    def _acquire(self, nbytes: int) -> Any:
+        while True:
+            with self._growing:
+                feed = outgrown = self._feed
+                if feed is None or feed.slot_bytes < nbytes:
+                    size = nbytes if feed is None else int(nbytes * _GROWTH)
+                    feed = unhang.cuda.Feed(self.device, size, slots=self._slots, name=NAME)
+                    self._feed = feed
+                    if outgrown is not None:
+                        outgrown.close()
+            try:
+                return feed.acquire()
+            except unhang.Closed:
+                if feed is self._feed:
+                    raise
+
+    def unpack(self, packed: tuple[Any, Any]) -> Any:
+        """On the trainer's thread: gives the batch on the device, without waiting for it."""
+        outline, batch = packed
+        flat = None if batch is None else on_device(batch, self.device)
+
+        def arrive(leaf: Any) -> Any:
+            if isinstance(leaf, _Field):
+                assert flat is not None
+                return leaf.within(flat).clone()
+            return move(leaf, self.device)
+
+        return _replace(outline, arrive)

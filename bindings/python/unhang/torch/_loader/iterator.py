@@ -1,0 +1,171 @@
+"""One pass over a loader. Its threads stop at the end, on `close()`, and when it is dropped."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterableDataset
+from torch.utils.data._utils.pin_memory import pin_memory
+
+import torch
+
+from .collate import collate_on_host
+from .crew import Crew, stop_maps
+from .fetch import END, Failure, Pack, Reader, indexed_fetcher
+from .indexed import InlineIndexed, ThreadedIndexed
+from .streamed import InlineStreamed, ThreadedStreamed
+from .worker import Worker
+
+if TYPE_CHECKING:
+    from .device import Stage
+    from .loader import DataLoader
+
+Epoch = InlineIndexed | ThreadedIndexed | InlineStreamed | ThreadedStreamed
+
+
+@dataclasses.dataclass
+class LoaderStats:
+    """How the trainer's time went in the latest epoch."""
+
+    batches: int = 0
+    first_batch_seconds: float = 0.0
+    """From asking for the first batch until it came."""
+    wait_seconds: float = 0.0
+    """Spent waiting for the batches after the first."""
+    elapsed_seconds: float = 0.0
+    """From the first batch to the latest."""
+
+    @property
+    def waiting(self) -> float:
+        """The share of its time, from 0 to 1, that the trainer waits for data."""
+        return self.wait_seconds / self.elapsed_seconds if self.elapsed_seconds else 0.0
+
+
+def _collate_and_pin(device: int, collate: Callable[[Any], Any], samples: Any) -> Any:
+    # A new thread's device is GPU 0, where pinning would make a context for every rank.
+    torch.cuda.set_device(device)
+    return pin_memory(collate_on_host(collate, samples))  # type: ignore[no-untyped-call]
+
+
+class LoaderIterator(Iterator[Any]):
+    def __init__(self, loader: DataLoader[Any], lazy: bool) -> None:
+        self._epoch: Epoch | None = None
+        self._crew: Crew | None = None
+        self._stage: Stage | None = None
+        self._closed = False
+        self._loader = loader
+        self._pid = os.getpid()
+        self._first_batch_at = 0.0
+        self._stats = loader._stats = LoaderStats()
+        if not lazy:
+            self._begin()
+
+    def _begin(self) -> Epoch:
+        try:
+            self._epoch = self._make_epoch()
+        except BaseException:
+            self.close()
+            raise
+        return self._epoch
+
+    def _make_epoch(self) -> Epoch:
+        loader, history = self._loader, self._loader._history
+        pack = self._choose_pack()
+        order = history.begin_epoch(loader)
+        assert history.position is not None and history.base_seed is not None
+        self._position = position = history.position
+        key = history.key()
+        if loader.num_workers:
+            self._crew = loader._hire(history.base_seed)
+        workers = self._crew.workers if self._crew else [Worker(loader.dataset, loader.collate_fn)]
+        if isinstance(loader.dataset, IterableDataset):
+            readers = [
+                Reader(worker, (history.rank(), index), loader.batch_size, loader.drop_last, pack)
+                for index, worker in enumerate(workers)
+            ]
+            if self._crew:
+                return ThreadedStreamed(position, key, readers, self._crew, loader)
+            return InlineStreamed(position, key, readers[0], history.stream)
+        fetch = indexed_fetcher(key, loader.batch_sampler is not None, pack)
+        if self._crew:
+            return ThreadedIndexed(order, position, fetch, self._crew, loader)
+        return InlineIndexed(order, position, fetch, workers[0])
+
+    def _choose_pack(self) -> Pack:
+        loader = self._loader
+        if loader.device is not None and torch.device(loader.device).type == "cuda":
+            from . import device
+
+            target = device.resolve(torch.device(loader.device))
+            # One more than the workers hold: the trainer's batch has a slot until it is unpacked.
+            in_flight = (loader.prefetch_factor or 0) * loader.num_workers + 1
+            stage, loader._idle_stage = loader._idle_stage, None
+            if stage is None or not stage.serves(target, in_flight):
+                stage = device.Stage(target, in_flight)
+            self._stage = stage
+            return stage.pack
+        if loader.pin_memory:
+            if torch.cuda.is_available():
+                return functools.partial(_collate_and_pin, torch.cuda.current_device())
+            warnings.warn("pin_memory=True has no effect without a CUDA device", stacklevel=6)
+        return collate_on_host
+
+    def __next__(self) -> Any:
+        asked = perf_counter()
+        if self._closed:
+            raise StopIteration
+        epoch = self._epoch or self._begin()
+        stage = self._stage
+        batch = epoch.next()
+        if batch is END:
+            self._position.finished = not self._closed
+            self.close()
+            raise StopIteration
+        if type(batch) is Failure:
+            batch.throw()
+        if stage is not None:
+            batch = stage.unpack(batch)
+        stats, now = self._stats, perf_counter()
+        if stats.batches:
+            stats.wait_seconds += now - asked
+            stats.elapsed_seconds = now - self._first_batch_at
+        else:
+            stats.first_batch_seconds, self._first_batch_at = now - asked, now
+        stats.batches += 1
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def close(self) -> None:
+        """Stops the read-ahead. The loader's state stays at the next batch not yet consumed."""
+        stop_maps(self._let_go())
+
+    def _let_go(self) -> list[Any]:
+        self._closed = True
+        epoch, crew, stage = self._epoch, self._crew, self._stage
+        self._epoch = self._crew = self._stage = None
+        if self._pid != os.getpid():
+            return []
+        if crew is not None and crew is not self._loader._crew:
+            crew.close()
+        if stage is not None:
+            self._loader._idle_stage = stage
+        return [] if epoch is None else epoch.abandon()
+
+    def __enter__(self) -> LoaderIterator:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        # Unlike `close`, a `break` does not wait for a slow sample.
+        for results in self._let_go():
+            results.cancel()

@@ -1,0 +1,186 @@
+"""PyTorch's loader on threads: the same arguments and order, no processes, and exact resume."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch.utils.data import Dataset, IterDataPipe, Sampler
+
+import torch
+
+from .crew import Crew
+from .history import History
+from .iterator import LoaderIterator, LoaderStats
+
+if TYPE_CHECKING:
+    from .device import Stage
+
+T_co = TypeVar("T_co", covariant=True)
+
+_USE_PROCESSES = "wrap a stock loader: unhang.prefetch(torch.utils.data.DataLoader(...))"
+
+
+def _check_count(name: str, value: Any, least: int) -> None:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be {least} or more, not {value}")
+
+
+def _check_device(device: Any) -> None:
+    try:
+        kind = "cpu" if device is None else torch.device(device).type
+    except (RuntimeError, TypeError):
+        kind = None
+    if kind not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cuda', 'cuda:N', 'cpu' or None, not {device!r}")
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """`torch.utils.data.DataLoader`, with threads for workers.
+
+    The workers share a map-style dataset, so its `__getitem__` must be thread-safe. With
+    `device="cuda"`, batches arrive on the GPU.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: None = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        if multiprocessing_context is not None:
+            raise ValueError(
+                f"multiprocessing_context={multiprocessing_context!r} cannot be honoured, because "
+                f"the workers are threads: leave it out, or {_USE_PROCESSES}"
+            )
+        if isinstance(dataset, IterDataPipe):
+            raise TypeError(
+                f"a DataPipe ({type(dataset).__name__}) cannot be sharded between threads: "
+                f"write it as an IterableDataset, or {_USE_PROCESSES}"
+            )
+        if pin_memory_device and not pin_memory_device.startswith("cuda"):
+            raise ValueError(
+                f"pin_memory_device={pin_memory_device!r} cannot be honoured, because memory is "
+                f"pinned only for CUDA: leave it out, or {_USE_PROCESSES}"
+            )
+        _check_count("num_workers", num_workers, 0)
+        if prefetch_factor is not None:
+            _check_count("prefetch_factor", prefetch_factor, 1)
+        if timeout > 0 and num_workers == 0:
+            raise ValueError(
+                f"timeout={timeout} cannot be honoured with num_workers=0, because the trainer's "
+                "own thread loads the data: add workers, or leave timeout out"
+            )
+        if isinstance(device, str):
+            device = device.strip().lower()
+        _check_device(device)
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            None,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        self.device = device
+        self._history = History()
+        self._stats = LoaderStats()
+        self._crew: Crew | None = None
+        self._idle_stage: Stage | None = None
+        self._passes: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+
+    def check_worker_number_rationality(self) -> None:
+        """More threads than cores is no mistake when they wait for storage."""
+
+    def __iter__(self) -> LoaderIterator:  # type: ignore[override]
+        if self.persistent_workers:
+            self._close_passes()
+        self._history.choose_generators()
+        # A resumed epoch begins at its first batch: Lightning calls `set_epoch` after `iter`.
+        iterator = LoaderIterator(self, lazy=self._history.loaded is not None)
+        self._passes.add(iterator)
+        return iterator
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in progress, counted from 0; once it has ended, the next one."""
+        return self._history.epoch()
+
+    def stats(self) -> LoaderStats:
+        """Whether the trainer waits for data, in the latest epoch."""
+        return dataclasses.replace(self._stats)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place of the next batch not yet consumed. Read-ahead does not count."""
+        return self._history.save(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Makes the next `for` over the loader go on from a saved place.
+
+        With `strict=False`, a sampler that cannot repeat its order is not an error.
+        """
+        # Lightning never asks for the batch after an epoch's last, and resumes at the next epoch.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        self._history.load(self, state_dict, strict, caller.endswith(".utilities.combined_loader"))
+        self._dismiss()
+
+    def close(self) -> None:
+        """Stops every thread and frees the pinned slots. The loader can be iterated again."""
+        self._dismiss()
+        self._idle_stage = None
+
+    def _close_passes(self) -> None:
+        for iterator in list(self._passes):
+            iterator.close()
+
+    def _dismiss(self) -> None:
+        crew, self._crew = self._crew, None
+        self._close_passes()
+        if crew is not None:
+            crew.close()
+
+    def _hire(self, base_seed: int) -> Crew:
+        if not self.persistent_workers:
+            return Crew(self, base_seed)
+        if self._crew is None or self._crew.pid != os.getpid():
+            self._crew = Crew(self, base_seed)
+        return self._crew
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_crew": None, "_idle_stage": None, "_passes": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _passes=weakref.WeakSet())

@@ -1,0 +1,175 @@
+"""One epoch of an iterable dataset: each worker reads its own copy, and they deliver in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+from typing import Any
+
+from .crew import Crew, take, timed_out
+from .fetch import END, Failure, Reader
+from .randomness import Stream, accelerator_seeds_kept, read_globals, read_own, write_own
+from .state import Position, Share, Start
+from .worker import Worker, call_as
+
+# A first sample that uses no global generator for this long may be waiting for the other workers.
+_ALONE_SECONDS = 10.0
+_POLL_SECONDS = 0.002
+
+
+def _owners(worker: Worker) -> dict[str, object]:
+    return {"dataset": worker.dataset}
+
+
+class _Streamed:
+    def __init__(self, position: Position, key: tuple[int, int]) -> None:
+        self._position = position
+        self._key = key
+        self._failed: tuple[int, int] | None = None
+
+    def _settle_failure(self) -> None:
+        """A batch that failed is read again on resume, until the trainer goes on without it."""
+        if self._failed is not None:
+            (index, taken), self._failed = self._failed, None
+            self._advance(index, taken, None)
+
+    def _advance(self, index: int, taken: int, state: Any) -> None:
+        position = self._position
+        position.shares[index].taken, position.shares[index].state = taken, state
+        position.turn = (index + 1) % len(position.shares)
+        position.consumed += 1
+
+    def _deliver(self, index: int, batch: Any, taken: int, state: Any) -> Any:
+        if type(batch) is Failure:
+            self._failed = (index, taken)
+        elif batch is not END:
+            self._advance(index, taken, state)
+        return batch
+
+
+class InlineStreamed(_Streamed):
+    def __init__(
+        self, position: Position, key: tuple[int, int], reader: Reader, stream: Stream | None
+    ) -> None:
+        super().__init__(position, key)
+        self._reader = reader
+        self._stream = stream
+        self._open = False
+
+    def _read(self) -> tuple[Any, int, Any]:
+        worker, shares = self._reader.worker, self._position.shares
+        if not self._open:
+            self._open = True
+            if shares:
+                write_own(_owners(worker), shares[0].start.own)
+                with Stream(shares[0].start.shared).lent():
+                    self._reader.open(self._key, shares[0].taken, shares[0].state)
+                    self._reader.catch_up()
+            else:
+                shares.append(Share(Start(read_globals(), read_own(_owners(worker)))))
+                self._reader.open(self._key, 0, None)
+        return self._reader.read()
+
+    def next(self) -> Any:
+        self._settle_failure()
+        read = functools.partial(call_as, self._reader.worker, self._read)
+        return self._deliver(0, *(read() if self._stream is None else self._stream.draw(read)))
+
+    def abandon(self) -> list[Any]:
+        return []
+
+
+class ThreadedStreamed(_Streamed):
+    def __init__(
+        self,
+        position: Position,
+        key: tuple[int, int],
+        readers: list[Reader],
+        crew: Crew,
+        loader: Any,
+    ) -> None:
+        super().__init__(position, key)
+        self._readers = readers
+        self._crew = crew
+        self._timeout = loader.timeout or None
+        self._in_order = loader.in_order
+        self._depth = loader.prefetch_factor
+        self._openings: list[Any] = []
+        self._results: list[Any] = []
+        self._live: list[int] = []
+
+    def _begin(self) -> None:
+        """Workers that shuffle with a global generator get to their first sample one at a time.
+
+        Each then has the global generators to itself, seeded as in a process. Otherwise workers
+        that must agree on an order before they split it would drop and repeat samples.
+        """
+        shares = self._position.shares
+        if not shares:
+            shares += [Share(Start({}, read_own(_owners(each.worker)))) for each in self._readers]
+        # Remembered, since a dataset that seeds and draws as it did before leaves no trace.
+        self._crew.draws_globally |= any(share.start.shared for share in shares[1:])
+        for index in range(len(self._openings), len(shares)):
+            reader, share, stream = self._readers[index], shares[index], self._crew.streams[index]
+            write_own(_owners(reader.worker), share.start.own)
+            arguments = ([self._key], [share.taken], [share.state])
+            begin = functools.partial(self._crew.pools[index].map, reader.open, *arguments)
+            if index == 0 or self._crew.draws_globally:
+                before = stream.states = share.start.shared = share.start.shared or stream.states
+                with accelerator_seeds_kept(), stream.lent():
+                    self._openings.append(begin())
+                    self._wait_for_first_sample(index, before)
+                self._crew.draws_globally |= stream.states != before
+            else:
+                self._openings.append(begin())
+        self._results = [
+            pool.map(reader.read, itertools.repeat(None), buffersize=self._depth)
+            for pool, reader in zip(self._crew.pools, self._readers, strict=True)
+        ]
+        self._live = [(self._position.turn + step) % len(shares) for step in range(len(shares))]
+
+    def _wait_for_first_sample(self, index: int, before: Any) -> None:
+        try:
+            take(self._openings[index], self._timeout or _ALONE_SECONDS)
+        except TimeoutError:
+            if self._timeout:
+                raise timed_out(self._timeout, f"the first sample of worker {index}") from None
+            if read_globals() != before:
+                take(self._openings[index], None)
+
+    def _take_any(self) -> tuple[Any, int, Any]:
+        """Takes from whichever worker is ready, and moves that worker to the front."""
+        live = self._live
+        end = self._timeout and time.monotonic() + self._timeout
+        while not end or time.monotonic() < end:
+            for wait in [0.0] * len(live) + [_POLL_SECONDS]:
+                with contextlib.suppress(TimeoutError):
+                    result: tuple[Any, int, Any] = take(self._results[live[0]], wait)
+                    return result
+                live.append(live.pop(0))
+        raise TimeoutError
+
+    def next(self) -> Any:
+        self._settle_failure()
+        if not self._results:
+            self._begin()
+        while live := self._live:
+            try:
+                if self._in_order:
+                    result = take(self._results[live[0]], self._timeout)
+                else:
+                    result = self._take_any()
+            except TimeoutError:
+                raise timed_out(self._timeout, f"a batch from worker {live[0]}") from None
+            index = live.pop(0)
+            if result[0] is not END:
+                live.append(index)
+                return self._deliver(index, *result)
+        return END
+
+    def abandon(self) -> list[Any]:
+        for reader in self._readers:
+            reader.abandoned = True
+        return self._openings + self._results

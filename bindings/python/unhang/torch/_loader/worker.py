@@ -1,0 +1,112 @@
+"""What a dataset can ask about the thread that it runs on. Every answer is per thread."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch.utils.data._utils import worker as stock_worker
+
+import torch
+
+T = TypeVar("T")
+
+
+class Worker:
+    """One worker thread, or the trainer's own when there are none (`info` is then None)."""
+
+    __slots__ = ("collate", "dataset", "generator", "index", "info", "key")
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], info: Any = None) -> None:
+        self.dataset = dataset
+        self.collate = collate
+        self.info = info
+        self.key = (0, 0)  # the loader's seed, and the epoch
+        self.index: Any = None
+        self.generator: torch.Generator | None = None
+
+
+class _Current(threading.local):
+    worker: Worker | None = None
+    info: Any = None
+
+
+current = _Current()
+
+
+def _thread_info(process_info: Any) -> Any:
+    if current.info is None:
+        return process_info
+    # `default_collate` and its imitators ask only to choose shared memory, which is of no use here.
+    return None if "_new_shared" in sys._getframe(2).f_code.co_names else current.info
+
+
+def _get_worker_info() -> Any:
+    # This code runs among the globals of PyTorch's worker module.
+    return _unhang_thread_info(_worker_info)  # type: ignore[name-defined]  # noqa: F821
+
+
+def make_worker_info_per_thread() -> None:
+    """Changes the function's code, not its name, to reach those who have already imported it."""
+    vars(stock_worker)["_unhang_thread_info"] = _thread_info
+    stock_worker.get_worker_info.__code__ = _get_worker_info.__code__
+
+
+def plain_index(index: Any) -> Any:
+    """An index as builtin values whose `repr` is the same in every process."""
+    if isinstance(index, str | bytes | float | slice):
+        return index
+    if hasattr(index, "tolist"):
+        return plain_index(index.tolist())
+    if isinstance(index, list | tuple | range):
+        return [plain_index(part) for part in index]
+    if isinstance(index, dict):
+        return {key: plain_index(part) for key, part in index.items()}
+    if hasattr(index, "__index__"):
+        return operator.index(index)
+    if hasattr(index, "__dict__"):
+        return plain_index(vars(index))
+    return type(index).__name__
+
+
+def _loading(caller: str) -> Worker:
+    if current.worker is None:
+        raise RuntimeError(
+            f"unhang.torch.{caller}() was called outside an unhang.torch.DataLoader: call it from "
+            "a dataset's __getitem__ or __iter__, or from collate_fn, while that loader runs"
+        )
+    return current.worker
+
+
+def sample_seed(index: Any = None) -> int:
+    """A 63-bit seed made of the loader's seed, the epoch and the index of the sample being loaded.
+
+    Give `index` to name another sample, as in `__getitems__`, or to get a seed that all workers
+    of an iterable dataset share.
+    """
+    worker = _loading("sample_seed")
+    text = repr((worker.key, plain_index(worker.index if index is None else index)))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+
+
+def sample_generator(index: Any = None) -> torch.Generator:
+    """A generator seeded with `sample_seed(index)`. Without `index`, one for the whole sample."""
+    worker = _loading("sample_generator")
+    if index is not None:
+        return torch.Generator().manual_seed(sample_seed(index))
+    if worker.generator is None:
+        worker.generator = torch.Generator().manual_seed(sample_seed())
+    return worker.generator
+
+
+def call_as(worker: Worker, function: Callable[..., T], *arguments: Any) -> T:
+    """Loads on the calling thread, which may itself be another loader's worker."""
+    outer, current.worker = current.worker, worker
+    try:
+        return function(*arguments)
+    finally:
+        current.worker = outer
