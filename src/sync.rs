@@ -9,6 +9,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::PoisonError;
 
 pub use event::Event;
+#[cfg(all(test, loom))]
+pub use model::check_orders;
 
 #[cfg(not(loom))]
 pub use {

@@ -170,8 +170,8 @@ pub unsafe extern "C" fn unhang_pool_stats(
 
 /// Closes the pool, and waits as `unhang_pool_wait` does for up to `stop_timeout_ms`.
 ///
-/// Workers that are still in a callback then are reported on stderr. Submitted jobs are finished
-/// all the same, and live maps keep the threads. A job may call this.
+/// Submitted jobs are finished all the same, and live maps keep the threads. A worker that is still
+/// in cancelled work is reported on stderr, and cleans up when it returns. A job may call this.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_pool_free(pool: *mut unhang_pool) {
     // SAFETY: NULL or a handle that the caller gives up.

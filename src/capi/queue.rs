@@ -14,6 +14,7 @@ use crate::queue::{Consumer, Options, Producer, Release};
 use crate::{Error, Result};
 
 /// A capacity or a depth without a bound. It equals SIZE_MAX.
+#[allow(dead_code, reason = "to the core it is only a large number")]
 pub const UNHANG_UNBOUNDED: u64 = 18446744073709551615u64;
 
 /// A flag of queues and pools: a failure of the job cancels it, as it does read-ahead.

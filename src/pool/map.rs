@@ -238,7 +238,10 @@ impl<I: Send + 'static, O: Send + 'static> Outlet<O> for Mapping<I, O> {
             return Ok(());
         }
         let (finished, is_finished) = (&self.signals.finished, || self.has(state::FINISHED));
-        let soon = deadline.min(Deadline::after(WORKERS_FIRST));
+        let soon = match self.pool.is_own_thread() {
+            true => Deadline::Now,
+            false => deadline.min(Deadline::after(WORKERS_FIRST)),
+        };
         if !finished.sleep(soon, is_finished) && deadline != Deadline::Now {
             self.lend_a_hand(Role::Cleaner);
         }

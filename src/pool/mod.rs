@@ -18,6 +18,8 @@
 mod job;
 mod map;
 mod mapping;
+#[cfg(all(test, loom))]
+mod models;
 mod state;
 mod window;
 mod workers;
@@ -238,8 +240,10 @@ impl Drop for Pool {
         if workers.is_own_thread() {
             return;
         }
-        if !workers.is_ending() {
-            workers.finish_jobs(Deadline::after(self.stop_timeout), || false);
+        // A job that nobody has cancelled is not stuck, however long it takes.
+        let deadline = Deadline::after(self.stop_timeout);
+        let is_at_work = workers.stopped().is_none() && !workers.finish_jobs(deadline, || false);
+        if is_at_work || !workers.is_ending() {
             return;
         }
         // A worker that a map has reported as stuck has had its deadline.

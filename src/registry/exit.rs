@@ -24,6 +24,9 @@ static EXIT: PerProcess<Exit> = PerProcess::new();
 
 /// Makes sure that the handler is still to come, also for work that a later exit handler starts.
 pub(crate) fn arm() {
+    if cfg!(loom) {
+        return; // Loom's primitives do not outlive their model.
+    }
     let is_armed = &EXIT.get().is_armed;
     if !is_armed.load(Ordering::SeqCst) && !is_armed.swap(true, Ordering::SeqCst) {
         is_armed.store(at_exit::register(handler), Ordering::SeqCst);

@@ -1,0 +1,123 @@
+//! The process's exit. Each test runs itself again as a child, which never returns.
+
+use std::process::{Command, exit};
+use std::time::Duration;
+
+use unhang::pool::{MapOptions, Pool};
+use unhang::prefetch::{self, Prefetch, Source};
+use unhang::{Error, Result, queue};
+
+use crate::support::*;
+
+/// The child's exit status, and what it printed.
+fn in_child(program: fn() -> Result<()>) -> (i32, String) {
+    const MARK: &str = "FLOW_TEST_IS_CHILD";
+    if std::env::var_os(MARK).is_some() {
+        // SAFETY: no argument is a pointer. The signal ends a child that hangs.
+        unsafe { libc::alarm(PATIENTLY.as_secs() as u32) };
+        panic!("the child did not exit: {:?}", program());
+    }
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.args([
+        "--exact",
+        std::thread::current().name().unwrap(),
+        "--nocapture",
+    ]);
+    let output = child.env(MARK, "1").output().unwrap();
+    (
+        output.status.code().unwrap_or(-1),
+        String::from_utf8(output.stderr).unwrap(),
+    )
+}
+
+fn say(text: &'static str) -> impl FnOnce() -> Result<()> {
+    move || {
+        eprintln!("{text}");
+        Ok(())
+    }
+}
+
+#[test]
+fn jobs_are_finished_with_their_read_ahead_and_then_sources_are_closed() {
+    let outcome = in_child(|| {
+        let pool = Pool::new(1)?;
+        let _batches =
+            prefetch::Options::new().start(Source::new(0..).on_close(|| eprintln!("closed")))?;
+        let shards =
+            Prefetch::new((0..20).inspect(|_| std::thread::sleep(Duration::from_millis(5))))?;
+        pool.submit(move || {
+            shards
+                .sum::<Result<u32>>()
+                .map(|sum| eprintln!("saved {sum}"))
+        })?;
+        exit(3)
+    });
+    assert_eq!(outcome, (3, "saved 190\nclosed\n".into()));
+}
+
+#[test]
+fn a_job_behind_a_blocked_map_is_finished() {
+    let outcome = in_child(|| {
+        let pool = Pool::new(1)?;
+        let (producer, consumer) = queue::bounded::<u8>(1)?;
+        let _map = MapOptions::new().start(&pool, consumer.into(), Ok)?;
+        until(|| producer.stats().unwrap().consumer_wait > Duration::ZERO);
+        pool.submit(say("saved"))?;
+        exit(0)
+    });
+    assert_eq!(outcome, (0, "saved\n".into()));
+}
+
+#[test]
+fn the_only_worker_may_exit_with_jobs_behind_it() {
+    let outcome = in_child(|| {
+        let (pool, go) = (Pool::new(1)?, Latch::default());
+        let own = go.clone();
+        pool.submit::<()>(move || {
+            own.wait();
+            exit(4)
+        })?;
+        pool.submit(say("saved"))?;
+        go.open();
+        Latch::default().wait();
+        Ok(())
+    });
+    assert_eq!(outcome, (4, "saved\n".into()));
+}
+
+#[test]
+fn stuck_sources_are_reported_once_and_the_status_is_kept() {
+    let (status, printed) = in_child(|| {
+        let _stuck = ["left", "right"].map(|name| {
+            let trap = Trap::default();
+            let own = trap.clone();
+            let source = Source::new((0..).inspect(move |_| own.enter()));
+            prefetch::Options::new()
+                .name(name)
+                .start(source)
+                .inspect(|_| trap.entered.wait())
+        });
+        exit(5)
+    });
+    assert_eq!((status, printed.lines().count()), (5, 1), "{printed}");
+    assert!(printed.contains(r#""left", "right""#), "{printed}");
+}
+
+#[test]
+fn a_failure_that_nobody_waited_for_is_printed() {
+    let outcome = in_child(|| {
+        let pool = Pool::new(1)?;
+        pool.submit::<()>(|| Err(Error::failed("seen")))?
+            .join()
+            .unwrap_err();
+        pool.submit::<()>(|| Err(Error::failed("disk full")))?;
+        exit(0)
+    });
+    assert_eq!(
+        outcome,
+        (
+            0,
+            "unhang: a job of pool \"pool\" failed: disk full\n".into()
+        )
+    );
+}
