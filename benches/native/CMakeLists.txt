@@ -1,0 +1,20 @@
+# The native benchmarks. benches/native.py builds and runs them.
+cmake_minimum_required(VERSION 3.18...3.31)
+project(unhang_benchmarks LANGUAGES CXX)
+
+if(UNHANG_CHECKOUT)
+  add_subdirectory("${UNHANG_CHECKOUT}" unhang)
+else()
+  find_package(unhang CONFIG REQUIRED)
+endif()
+find_package(Threads REQUIRED)
+find_package(TBB CONFIG REQUIRED)
+find_path(MOODYCAMEL_INCLUDE_DIR concurrentqueue/blockingconcurrentqueue.h REQUIRED)
+
+foreach(program queues maps calls)
+  add_executable(${program} ${program}.cpp)
+  target_compile_features(${program} PRIVATE cxx_std_17)
+  target_compile_options(${program} PRIVATE -Wall -Wextra)
+  target_include_directories(${program} SYSTEM PRIVATE "${MOODYCAMEL_INCLUDE_DIR}")
+  target_link_libraries(${program} PRIVATE unhang::unhang TBB::tbb Threads::Threads)
+endforeach()
