@@ -1390,8 +1390,8 @@ unhang_status unhang_pool_stats(struct unhang_pool *pool, struct unhang_stats *s
 /**
  * Closes the pool, and waits as `unhang_pool_wait` does for up to `stop_timeout_ms`.
  *
- * Workers that are still in a callback then are reported on stderr. Submitted jobs are finished
- * all the same, and live maps keep the threads. A job may call this.
+ * Submitted jobs are finished all the same, and live maps keep the threads. A worker that is still
+ * in cancelled work is reported on stderr, and cleans up when it returns. A job may call this.
  */
 void unhang_pool_free(struct unhang_pool *pool);
 
