@@ -108,9 +108,10 @@ pub unsafe extern "C" fn unhang_guard_lifeline(
     guard: *mut unhang_guard,
     timeout_ms: i64,
 ) -> unhang_status {
-    // SAFETY: a live handle or NULL.
     call(|| {
-        unsafe { required(guard) }?.wait_for_lifeline(Deadline::after(pointers::timeout(
+        // SAFETY: a live handle or NULL.
+        let guard = unsafe { required(guard) }?;
+        guard.wait_for_lifeline(Deadline::after(pointers::timeout(
             timeout_ms,
             "timeout_ms",
         )?))

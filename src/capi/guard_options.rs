@@ -300,8 +300,8 @@ fn hooks(given: &unhang_guard_options, context: &Arc<Context>) -> Options {
         clean: hook("clean", given.clean),
         abort: hook("abort", given.abort),
         on_failure: hook("on_failure", given.on_failure),
-        // SAFETY: the caller gave this function for this context.
         print_stacks: given.print_stacks.map(|print| {
+            // SAFETY: the caller gave this function for this context.
             Arc::new(move |exiting: bool| unsafe { print(exiting.into(), for_stacks.pointer()) })
                 as _
         }),

@@ -27,7 +27,11 @@ mod lane;
 mod leaving;
 mod limits;
 mod machine;
+#[cfg(test)]
+mod machine_properties;
 mod member;
+#[cfg(all(test, loom))]
+mod models;
 mod options;
 mod preemption;
 mod reporter;

@@ -2,9 +2,12 @@
 //!
 //! They share a word, so whoever sets the bit learns the exact count, and no later step slips by.
 
+#[cfg(not(loom))]
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::sync::AtomicU64;
+#[cfg(loom)]
+use loom::sync::atomic::AtomicU64;
 
 const DIVERTED: u64 = 1;
 const ONE_STEP: u64 = 2;

@@ -23,6 +23,8 @@ const SAMPLES_ONCE_A_RANK_HAS_FINISHED: Duration = Duration::from_millis(500);
 const ABSENCE_WORTH_A_WORD: Duration = Duration::from_secs(120);
 pub const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
 
+type TimedProbe = (Probe, Instant);
+
 pub struct Watch {
     pub activity: Activity,
     pub probe: Probe,
@@ -31,7 +33,7 @@ pub struct Watch {
     pub roll_call: Deadline,
     /// When to close the lifeline, whether or not each goodbye has been taken.
     leave_by: Deadline,
-    probes: (Sender<(Probe, Instant)>, Receiver<(Probe, Instant)>),
+    probes: (Sender<TimedProbe>, Receiver<TimedProbe>),
     probe_unchanged_since: Instant,
     last_sample: Instant,
     surveys: Surveys,
@@ -244,7 +246,7 @@ impl State {
             let results = self.watch.probes.0.clone();
             self.watch
                 .prober
-                .push(move || drop(results.send((probe(), Instant::now()))));
+                .push(move || _ = results.send((probe(), Instant::now())));
         }
     }
 

@@ -21,6 +21,8 @@ mod rank_set;
 mod suspect;
 mod tree;
 mod uplink;
+#[cfg(test)]
+mod wire_record;
 
 pub use board::Board;
 pub use card::{CARD_CAPACITY, Card, Secret};

@@ -47,7 +47,7 @@ mod tests {
     #[test]
     fn the_lowest_rank_that_is_left_becomes_the_root() {
         let gone = RankSet::all(2);
-        assert_eq!(candidates(2, 2, Some(0), [0, 1].into_iter(), &gone), []);
+        assert!(candidates(2, 2, Some(0), [0, 1].into_iter(), &gone).is_empty());
         assert_eq!(
             candidates(4, 2, Some(1), [0, 1, 3].into_iter(), &gone),
             [3, 2]

@@ -1,5 +1,7 @@
 //! Waits for descriptors. `poll` keeps no kernel object that a forked child would share.
 
+#![allow(missing_docs, reason = "public only for the lifeline's benchmark")]
+
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
@@ -53,8 +55,8 @@ pub struct Waker(Unshared<File>);
 
 impl Waker {
     pub fn new() -> io::Result<Self> {
-        // SAFETY: a new descriptor, which the file then owns.
         Unshared::open(|| {
+            // SAFETY: a new descriptor, which the file then owns.
             match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
                 -1 => Err(io::Error::last_os_error()),
                 // SAFETY: as above.

@@ -40,10 +40,17 @@ const UNFIT: [i32; 9] = [
     libc::SIGSYS,
 ];
 
+/// An action that the program has had. None is freed, as a handler may be reading it.
+struct Saved {
+    action: libc::sigaction,
+    older: Option<&'static Saved>,
+}
+
 struct Slot {
     roles: AtomicU8,
-    /// Never freed, as a handler may be reading it. It is replaced only when it changes.
+    /// The program's action, which is one of those in `saved`.
     previous: AtomicPtr<libc::sigaction>,
+    saved: AtomicPtr<Saved>,
     /// Breaks the loop when the program's handler chains back to ours.
     forwarding: AtomicBool,
 }
@@ -52,6 +59,7 @@ static SLOTS: [Slot; SIGNAL_COUNT] = [const {
     Slot {
         roles: AtomicU8::new(0),
         previous: AtomicPtr::new(std::ptr::null_mut()),
+        saved: AtomicPtr::new(std::ptr::null_mut()),
         forwarding: AtomicBool::new(false),
     }
 }; SIGNAL_COUNT];
@@ -176,6 +184,27 @@ impl Slot {
         // SAFETY: NULL or a leaked box.
         unsafe { self.previous.load(SeqCst).as_ref() }
     }
+
+    /// An action that was seen before is used again, so memory grows only with different handlers.
+    fn remember(&self, action: libc::sigaction) {
+        // SAFETY: NULL or a leaked box.
+        let newest = unsafe { self.saved.load(SeqCst).as_ref() };
+        let key = |action: &libc::sigaction| (action.sa_sigaction, action.sa_flags);
+        let mut all = std::iter::successors(newest, |saved| saved.older);
+        let saved = all
+            .find(|saved| key(&saved.action) == key(&action))
+            .unwrap_or_else(|| {
+                let saved: &Saved = Box::leak(Box::new(Saved {
+                    action,
+                    older: newest,
+                }));
+                self.saved
+                    .store(std::ptr::from_ref(saved).cast_mut(), SeqCst);
+                saved
+            });
+        self.previous
+            .store((&raw const saved.action).cast_mut(), SeqCst);
+    }
 }
 
 fn add_role(signal: i32, role: u8) {
@@ -185,11 +214,7 @@ fn add_role(signal: i32, role: u8) {
     if theirs.sa_sigaction == our_handler() {
         return;
     }
-    if slot.previous().is_none_or(|known| {
-        (known.sa_sigaction, known.sa_flags) != (theirs.sa_sigaction, theirs.sa_flags)
-    }) {
-        slot.previous.store(Box::into_raw(Box::new(theirs)), SeqCst);
-    }
+    slot.remember(theirs);
     slot.forwarding.store(false, SeqCst);
     // A program with a handler may count on its calls being interrupted, as Python does.
     let flags = if is_function(&theirs) {

@@ -1,0 +1,167 @@
+//! Holds the wire format to its committed record, so that ranks of different releases understand
+//! each other. A new frame needs a sample here, and its line added to the record.
+
+use super::*;
+
+fn card() -> Card {
+    let (token, answer) = (Secret([1, 2]), Secret([3, 4]));
+    let addresses = ["192.0.2.1", "2001:db8::1"]
+        .map(|address| address.parse().unwrap())
+        .to_vec();
+    Card {
+        rank: 5,
+        world_size: 300,
+        generation: 6,
+        token,
+        answer,
+        host: "node7".into(),
+        network: Some("boot/8".into()),
+        port: 20_000,
+        addresses,
+    }
+}
+
+fn samples() -> Vec<(String, Frame)> {
+    let ranks = || RankSet::from(vec![(0, 2), (200, 300)]);
+    let position = || Position {
+        rank: 1,
+        host: "h".into(),
+        step: 2,
+        collectives: Some(3),
+        label: "eval".into(),
+        is_protected: true,
+        is_finished: false,
+        idle_ms: 4,
+    };
+    let stop = |verdict| {
+        Fact::Stop(StopRound {
+            number: 1,
+            answered: ranks(),
+            highest: 2,
+            verdict: Some(verdict),
+        })
+    };
+    let cause = |kind| {
+        let (host, message, traceback) = ("h".into(), "m".into(), "t".into());
+        Fact::Cause(Cause {
+            is_symptom: true,
+            time_us: 9,
+            rank: 2,
+            reporter: 3,
+            kind,
+            host,
+            step: Some(4),
+            collectives: None,
+            message,
+            traceback,
+        })
+    };
+    let mut samples: Vec<_> = [
+        (
+            "hello",
+            Frame::Hello {
+                token: Secret([7, 8]),
+                card: card(),
+                is_rejoining: true,
+            },
+        ),
+        (
+            "welcome",
+            Frame::Welcome {
+                answer: Secret([3, 4]),
+            },
+        ),
+        (
+            "refusal",
+            Frame::Refusal {
+                answer: Secret([3, 4]),
+                why: "no".into(),
+            },
+        ),
+        ("confirm", Frame::Confirm),
+        ("goodbye", Frame::Goodbye),
+        ("cards", Frame::Cards(vec![card()])),
+        (
+            "survey",
+            Frame::Survey {
+                origin: 1,
+                number: 2,
+            },
+        ),
+        (
+            "positions",
+            Frame::Positions {
+                origin: 1,
+                number: 2,
+                positions: vec![position()],
+            },
+        ),
+        ("show-stacks", Frame::ShowStacks(ranks())),
+        ("conflict", Frame::Fact(Fact::Conflict("why".into()))),
+        (
+            "first-finish",
+            Frame::Fact(Fact::FirstFinish(9, position())),
+        ),
+        (
+            "holds",
+            Frame::Fact(Fact::Holds(Holds {
+                levels: vec![ranks()],
+                longest_ms: 600,
+            })),
+        ),
+        ("go-on", Frame::Fact(stop(Verdict::GoOn))),
+        ("stop-at", Frame::Fact(stop(Verdict::StopAt(3)))),
+        ("joined", Frame::Fact(Fact::Joined(ranks()))),
+        ("finished", Frame::Fact(Fact::Finished(ranks()))),
+        ("heard", Frame::Fact(Fact::Heard(ranks()))),
+        ("told", Frame::Fact(Fact::Told(ranks()))),
+        ("gone", Frame::Fact(Fact::Gone(ranks()))),
+    ]
+    .map(|(name, frame)| (name.to_owned(), frame))
+    .into();
+    use CauseKind::*;
+    let kinds = [Error, Engine, Lost, Unreachable, Stall, Uneven, Teardown];
+    samples.extend(kinds.map(|kind| {
+        (
+            format!("cause-{}", serde_json::json!(kind).as_str().unwrap()),
+            Frame::Fact(cause(kind)),
+        )
+    }));
+    samples
+}
+
+#[test]
+fn every_recorded_frame_is_still_written_and_read() {
+    let mut today = vec![format!("card {}", card().to_text())];
+    assert_eq!(Card::parse(card().to_text().as_bytes()), Some(card()));
+    for (name, frame) in samples() {
+        let mut bytes = Vec::new();
+        frame.encode(&mut bytes);
+        assert_eq!(
+            Frame::decode(&bytes, FRAME_LIMIT),
+            Ok(Some((frame, bytes.len())))
+        );
+        today.push(
+            bytes
+                .iter()
+                .fold(format!("{name} "), |line, byte| format!("{line}{byte:02x}")),
+        );
+    }
+    let record = std::fs::read_to_string(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/interfaces/lifeline.txt"
+    ))
+    .unwrap();
+    assert!(
+        record.lines().count() > 0,
+        "today's format is\n{}",
+        today.join("\n")
+    );
+    for line in record.lines() {
+        assert!(
+            today.iter().any(|now| now == line),
+            "changed or removed: {line}\ntoday's format is\n{}",
+            today.join("\n")
+        );
+    }
+}
