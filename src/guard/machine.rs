@@ -285,10 +285,10 @@ impl Failing {
             .update(self.since, view.held_here.max(view.held_elsewhere), now);
 
         let age = now - self.since;
-        let is_late = self.deadline(limits) <= Deadline::At(now);
+        let is_late = |failing: &Self| failing.deadline(limits) <= Deadline::At(now);
         let is_agreed = (view.all_heard || age >= HEARING_WAIT)
             && (!view.awaits_better_cause || age >= SYMPTOM_WAIT);
-        if self.settled.is_none() && view.has_cause && (is_agreed || is_late) {
+        if self.settled.is_none() && view.has_cause && (is_agreed || is_late(self)) {
             self.settled = Some(now);
             actions.push(Action::Announce);
         }
@@ -312,7 +312,7 @@ impl Failing {
         let end = if is_oblivious && self.is_free && limits.may_exit {
             Some(Action::GraceOver)
         } else {
-            is_late.then_some(Action::DeadlineOver)
+            is_late(self).then_some(Action::DeadlineOver)
         };
         actions.extend(end.filter(|_| !self.expired));
         self.expired |= end.is_some();

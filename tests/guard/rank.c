@@ -10,23 +10,23 @@
 #include <unhang.h>
 #include <unistd.h>
 
-static unhang_guard *guards[4];
+static unhang_guard* guards[4];
 static int depth;
-static unhang_section *section;
+static unhang_section* section;
 static int64_t collectives = UNHANG_UNKNOWN, waiting_for = UNHANG_UNKNOWN;
 static long steps;
 
-static void say(const char *what, long number) { dprintf(STDOUT_FILENO, "%s %ld\n", what, number); }
+static void say(const char* what, long number) { dprintf(STDOUT_FILENO, "%s %ld\n", what, number); }
 
-static unhang_guard *guard(void) { return guards[depth - 1]; }
+static unhang_guard* guard(void) { return guards[depth - 1]; }
 
 static void block(void) {
   for (;;) pause();
 }
 
 /* HOOK_clean, HOOK_abort and HOOK_save say how a hook behaves: "hang", "fail", "wait" or "exit". */
-static unhang_status hook(const char *name, const char *variable) {
-  const char *how = getenv(variable) ? getenv(variable) : "";
+static unhang_status hook(const char* name, const char* variable) {
+  const char* how = getenv(variable) ? getenv(variable) : "";
   char line[16];
   say(name, depth);
   if (!strcmp(how, "hang")) block();
@@ -35,16 +35,18 @@ static unhang_status hook(const char *name, const char *variable) {
   return strcmp(how, "fail") ? UNHANG_OK : unhang_set_error("the hook broke");
 }
 
-static unhang_status clean(void *context) { return (void)context, hook("clean", "HOOK_clean"); }
-static unhang_status abort_group(void *context) { return (void)context, hook("abort", "HOOK_abort"); }
-static unhang_status save(void *context) { return (void)context, hook("save", "HOOK_save"); }
+static unhang_status clean(void* context) { return (void)context, hook("clean", "HOOK_clean"); }
+static unhang_status abort_group(void* context) {
+  return (void)context, hook("abort", "HOOK_abort");
+}
+static unhang_status save(void* context) { return (void)context, hook("save", "HOOK_save"); }
 
-static void print_stacks(int32_t exiting, void *context) {
+static void print_stacks(int32_t exiting, void* context) {
   (void)context;
   dprintf(STDERR_FILENO, "stacks, exiting=%d\n", exiting);
 }
 
-static void probe(unhang_probe *found, void *context) {
+static void probe(unhang_probe* found, void* context) {
   (void)context;
   found->collectives = __atomic_load_n(&collectives, __ATOMIC_RELAXED);
   found->waiting_for = __atomic_load_n(&waiting_for, __ATOMIC_RELAXED);
@@ -59,7 +61,7 @@ static unhang_status enter(long context) {
                                   .on_failure = getenv("HOOK_save") ? save : NULL,
                                   .print_stacks = print_stacks,
                                   .probe = probe,
-                                  .context = (void *)context};
+                                  .context = (void*)context};
   unhang_status status = unhang_guard_new(&options, &guards[depth]);
   depth += status == UNHANG_OK;
   steps = 0;
@@ -80,8 +82,8 @@ static unhang_status train(long count, useconds_t pause_us) {
   return status;
 }
 
-static void *start_child(void *pid) {
-  if ((*(pid_t *)pid = fork()) == 0) {
+static void* start_child(void* pid) {
+  if ((*(pid_t*)pid = fork()) == 0) {
     close(STDOUT_FILENO);
     close(STDERR_FILENO);
     alarm(60);
@@ -111,15 +113,15 @@ static long use_in_forked_child(void) {
   return WEXITSTATUS(status);
 }
 
-static long count_entries(const char *path) {
+static long count_entries(const char* path) {
   long count = -2;
-  DIR *directory = opendir(path);
+  DIR* directory = opendir(path);
   while (readdir(directory)) count++;
   closedir(directory);
   return count;
 }
 
-static unhang_status endless(void **item, void *context) {
+static unhang_status endless(void** item, void* context) {
   *item = context;
   return UNHANG_OK;
 }
@@ -127,17 +129,18 @@ static unhang_status endless(void **item, void *context) {
 /* Reads ahead until something cancels that. */
 static unhang_status consume(void) {
   unhang_source source = {.size = sizeof source, .next = endless};
-  unhang_prefetch *prefetch;
-  void *item;
+  unhang_prefetch* prefetch;
+  void* item;
   unhang_status status = unhang_prefetch_new(&source, NULL, &prefetch);
   say("consuming", status);
-  while (status == UNHANG_OK && !usleep(1000)) status = unhang_prefetch_next(prefetch, &item, UNHANG_FOREVER);
+  while (status == UNHANG_OK && !usleep(1000))
+    status = unhang_prefetch_next(prefetch, &item, UNHANG_FOREVER);
   dprintf(STDERR_FILENO, "the wait said: %s\n", unhang_last_error());
   unhang_prefetch_free(prefetch);
   return status;
 }
 
-static void *hold_stdio(void *unused) {
+static void* hold_stdio(void* unused) {
   flockfile(stdout);
   flockfile(stderr);
   say("locked", 0);
@@ -145,8 +148,8 @@ static void *hold_stdio(void *unused) {
   return unused;
 }
 
-static long obey(const char *command, char *text) {
-  char *rest;
+static long obey(const char* command, char* text) {
+  char* rest;
   long number = strtol(text, &rest, 10), second = strtol(rest, NULL, 10);
   unhang_failure failure = {.size = sizeof failure, .message = text, .traceback = "the traceback"};
   pthread_t thread;
@@ -189,11 +192,12 @@ int main(void) {
   setvbuf(stdin, NULL, _IONBF, 0);
   while (fgets_unlocked(line, sizeof line, stdin)) {
     line[strcspn(line, "\n")] = '\0';
-    char *text = line + strcspn(line, " ");
+    char* text = line + strcspn(line, " ");
     if (*text) *text++ = '\0';
     unhang_clear_error();
     long status = obey(line, text);
-    if (status == UNHANG_INVALID && *unhang_last_error()) dprintf(STDERR_FILENO, "%s\n", unhang_last_error());
+    if (status == UNHANG_INVALID && *unhang_last_error())
+      dprintf(STDERR_FILENO, "%s\n", unhang_last_error());
     say(line, status);
   }
   block();

@@ -24,7 +24,18 @@ def build_rank(folder, profile="dev"):
     library.write_bytes((target / profile.replace("dev", "debug") / "libunhang.so").read_bytes())
     program = folder / "rank"
     flags = ["-Wall", "-Wextra", "-Werror", "-pthread", f"-Wl,-rpath,{folder}"]
-    run_ok(["cc", *flags, "-I", ROOT / "include", Path(__file__).with_name("rank.c"), library, "-o", program])
+    run_ok(
+        [
+            "cc",
+            *flags,
+            "-I",
+            ROOT / "include",
+            Path(__file__).with_name("rank.c"),
+            library,
+            "-o",
+            program,
+        ]
+    )
     return program
 
 
@@ -49,7 +60,9 @@ class Rank:
         assert ready, f"the rank is silent after {self.heard}\n{self.errors}"
         data = self.process.stdout.read(65536)
         *lines, self._unread = (self._unread + data).split(b"\n")
-        self.heard += [(word, int(number)) for word, number in (line.decode().split() for line in lines)]
+        self.heard += [
+            (word, int(number)) for word, number in (line.decode().split() for line in lines)
+        ]
         return bool(data)
 
     def expect(self, word):

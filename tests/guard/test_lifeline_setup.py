@@ -8,7 +8,17 @@ import stat
 import struct
 
 import pytest
-from ranks import INVALID, OK, UNAVAILABLE, all_do, assert_all_follow, assert_ends_well, tell, without
+from ranks import (
+    INVALID,
+    OK,
+    UNAVAILABLE,
+    all_do,
+    assert_all_follow,
+    assert_ends_well,
+    tell,
+    without,
+)
+
 from support import wait_until
 
 
@@ -44,7 +54,9 @@ def test_cards_are_private_and_no_log_has_a_token(cluster):
     ranks = cluster.job(2, UNHANG_GRACE=0, UNHANG_REPORT="report.json")
     assert stat.S_IMODE(cluster.rendezvous.stat().st_mode) == 0o700
     assert stat.S_IMODE(cluster.card_file(0).stat().st_mode) == 0o600
-    words = [word for rank in (0, 1) for part in ("token", "answer") for word in cluster.card(rank)[part]]
+    words = [
+        word for rank in (0, 1) for part in ("token", "answer") for word in cluster.card(rank)[part]
+    ]
     ranks[1].send("fail boom", "exit 1")
     assert_all_follow(ranks[:1], "boom")
     logs = ranks[0].errors + ranks[1].errors + (cluster.folder / "report.json").read_text()
@@ -73,7 +85,11 @@ def test_an_established_job_keeps_its_lifeline_when_another_claims_a_rank(cluste
     ranks = cluster.job(4, UNHANG_GRACE=0)
     all_do(ranks, "sleep 1200000")
     intruder = cluster.start(2, 4)
-    assert [intruder.do("enter"), intruder.do("lifeline 30000"), intruder.do("fail elsewhere")] == [OK, INVALID, OK]
+    assert [intruder.do("enter"), intruder.do("lifeline 30000"), intruder.do("fail elsewhere")] == [
+        OK,
+        INVALID,
+        OK,
+    ]
     ranks[1].signal(signal.SIGKILL)
     assert_all_follow(without(ranks, 1), "was lost")
 
@@ -98,7 +114,9 @@ def test_with_no_lifeline_the_guard_says_why_and_works_locally(cluster, env, why
 def test_the_interface_and_the_ports_can_be_set(cluster):
     ranks = cluster.job(3, UNHANG_INTERFACE="lo", UNHANG_PORTS=" 21000 - 21100 ")
     cards = [cluster.card(rank) for rank in range(3)]
-    assert all(21000 <= card["port"] <= 21100 and card["addresses"] == ["127.0.0.1"] for card in cards)
+    assert all(
+        21000 <= card["port"] <= 21100 and card["addresses"] == ["127.0.0.1"] for card in cards
+    )
     assert_ends_well(ranks)
 
 
@@ -114,7 +132,9 @@ def test_strangers_change_nothing(cluster):
     address = ("127.0.0.1", cluster.card(0)["port"])
     descriptors, memory = ranks[0].do("descriptors"), resident_kib(ranks[0])
     noise = random.Random(0)
-    hello_with_a_wrong_token = frame(bytes([0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 1, ord("h"), 0, 80, 0, 0]))
+    hello_with_a_wrong_token = frame(
+        bytes([0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 1, ord("h"), 0, 80, 0, 0])
+    )
     greetings = [
         b"",
         b"GET / HTTP/1.1\r\n\r\n",

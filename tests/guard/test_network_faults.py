@@ -7,6 +7,7 @@ import signal
 
 import pytest
 from ranks import OK, all_do, assert_all_follow, assert_ends_well, assert_stay_alive, tell, without
+
 from support import run, run_ok, wait_until
 
 SIZE = 4
@@ -31,10 +32,20 @@ class Hosts:
             self.made.append(f"{self.tag}-{host}")
         self.ip("switch", "link add bridge0 up type bridge")
         for host in range(SIZE):
-            self.ip(host, "link set lo up", "link add dead0 up type veth peer name dead1", "link set dead1 up")
+            self.ip(
+                host,
+                "link set lo up",
+                "link add dead0 up type veth peer name dead1",
+                "link set dead1 up",
+            )
             self.ip(host, f"address add 192.0.2.{host + 1}/24 dev dead0")
-            self.ip("switch", f"link add port{host} up master bridge0 type veth peer name eth0 netns {self.tag}-{host}")
-            self.ip(host, f"address add {address.format(host + 1)} dev eth0 nodad", "link set eth0 up")
+            self.ip(
+                "switch",
+                f"link add port{host} up master bridge0 type veth peer name eth0 netns {self.tag}-{host}",
+            )
+            self.ip(
+                host, f"address add {address.format(host + 1)} dev eth0 nodad", "link set eth0 up"
+            )
 
     def on(self, host):
         return {"prefix": ["ip", "netns", "exec", f"{self.tag}-{host}"]}
@@ -63,7 +74,9 @@ def hosts(request):
             run_ok(["ip", "netns", "delete", name])
 
 
-@pytest.mark.parametrize("hosts", ["198.51.100.{}/24", "2001:db8::{}/64"], indirect=True, ids=["IPv4", "IPv6"])
+@pytest.mark.parametrize(
+    "hosts", ["198.51.100.{}/24", "2001:db8::{}/64"], indirect=True, ids=["IPv4", "IPv6"]
+)
 def test_ranks_find_the_interface_that_works(hosts, cluster):
     ranks = cluster.job(SIZE, hosts.on, UNHANG_GRACE=0)
     ranks[2].signal(signal.SIGKILL)
@@ -73,7 +86,9 @@ def test_ranks_find_the_interface_that_works(hosts, cluster):
 def test_a_reset_connection_is_mended(hosts, cluster):
     ranks = cluster.job(SIZE, hosts.on, UNHANG_GRACE=0)
     for host in (0, 2, 0):
-        before = wait_until(lambda: len(found := hosts.connections(0)) == SIZE - 1 and found, "a whole tree")
+        before = wait_until(
+            lambda: len(found := hosts.connections(0)) == SIZE - 1 and found, "a whole tree"
+        )
         run([*hosts.on(host)["prefix"], "ss", "-K", "state", "established"])
         if hosts.connections(0) == before:
             pytest.skip("this kernel cannot reset a connection on request (ss -K)")
@@ -84,10 +99,14 @@ def test_a_reset_connection_is_mended(hosts, cluster):
 
 
 def test_an_outage_while_steps_go_on_kills_nothing(hosts, cluster):
-    ranks = cluster.job(SIZE, hosts.on, UNHANG_GRACE=0, UNHANG_UNREACHABLE=2, UNHANG_STOP_SIGNALS="USR1")
+    ranks = cluster.job(
+        SIZE, hosts.on, UNHANG_GRACE=0, UNHANG_UNREACHABLE=2, UNHANG_STOP_SIGNALS="USR1"
+    )
     tell(ranks, "train -1 10000")
     hosts.unplug(2)
-    wait_until(lambda: all("has not reached" in ranks[rank].errors for rank in (0, 2)), "the reports")
+    wait_until(
+        lambda: all("has not reached" in ranks[rank].errors for rank in (0, 2)), "the reports"
+    )
     assert_stay_alive(ranks, 1)
     hosts.plug(2)
     wait_until(lambda: hosts.connections(2), "the lifeline to mend")
@@ -99,7 +118,9 @@ def test_an_outage_while_steps_go_on_kills_nothing(hosts, cluster):
 def test_a_rank_that_finishes_during_an_outage_is_not_lost(hosts, cluster):
     ranks = cluster.job(SIZE, hosts.on, UNHANG_GRACE=0, UNHANG_UNREACHABLE=2)
     hosts.unplug(2)
-    wait_until(lambda: all("has not reached" in ranks[rank].errors for rank in (0, 2)), "the reports")
+    wait_until(
+        lambda: all("has not reached" in ranks[rank].errors for rank in (0, 2)), "the reports"
+    )
     assert_ends_well([ranks[2]], quietly=False)
     hosts.plug(2)
     wait_until(lambda: "ended while the lifeline was down" in ranks[0].errors, "the finding")

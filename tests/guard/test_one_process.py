@@ -6,6 +6,7 @@ import signal
 
 import pytest
 from ranks import FAILED, FORKED, INVALID, OK, assert_ends_well, assert_stay_alive
+
 from support import wait_until
 
 
@@ -77,7 +78,9 @@ def test_the_deadline_flushes_and_prints_stacks(alone):
     rank.send("print buffered", "fail boom", "block")
     assert rank.wait() == 1
     assert ("buffered", 0) in rank.heard
-    assert rank.errors.index("is still running 0.2 s after") < rank.errors.index("stacks, exiting=1")
+    assert rank.errors.index("is still running 0.2 s after") < rank.errors.index(
+        "stacks, exiting=1"
+    )
 
 
 def test_no_write_can_delay_the_deadline(cluster, tmp_path):
@@ -113,7 +116,9 @@ def test_report_mode_never_exits(alone):
 
 
 def test_a_stuck_clean_is_reported_and_then_ended(alone):
-    rank = alone(HOOK_clean="hang", UNHANG_FINISH_REPORT="0.1", UNHANG_FINISH_TIMEOUT="0.3", UNHANG_GRACE=0)
+    rank = alone(
+        HOOK_clean="hang", UNHANG_FINISH_REPORT="0.1", UNHANG_FINISH_TIMEOUT="0.3", UNHANG_GRACE=0
+    )
     rank.send("finish")
     assert (rank.wait(), rank.hooks) == (124, ["clean"])
     assert rank.errors.count("clean has not returned") == 2
@@ -127,7 +132,9 @@ def test_nothing_after_a_clean_has_a_deadline(alone):
 
 def test_nested_guards_run_each_hook_once(alone):
     rank = alone()
-    rank.send("enter 0", "finish", "free", "enter 1", "finish", "free", "train 1", "finish", "exit 0")
+    rank.send(
+        "enter 0", "finish", "free", "enter 1", "finish", "free", "train 1", "finish", "exit 0"
+    )
     assert rank.wait() == 0
     assert [line for line in rank.heard if line[0] == "clean"] == [("clean", 2), ("clean", 1)]
 
@@ -148,7 +155,9 @@ def test_a_forked_child_has_no_guard_and_no_say(alone):
 
 def test_a_section_holds_sigterm(alone):
     rank = alone()
-    assert [rank.do(command) for command in ("protect", f"raise {signal.SIGTERM:d}", "step")] == [OK] * 3
+    assert [rank.do(command) for command in ("protect", f"raise {signal.SIGTERM:d}", "step")] == [
+        OK
+    ] * 3
     rank.send("unprotect")
     assert rank.wait() == -signal.SIGTERM
 
@@ -170,7 +179,9 @@ def test_the_error_file_is_as_torchrun_reads_it(alone, tmp_path):
 
 def test_disabled_is_a_pass_through(cluster):
     rank = cluster.start(0, 4, UNHANG_DISABLE="True", UNHANG_DEADLINE="nonsense")
-    assert [rank.do(command) for command in ("enter", "train 2", "protect", "fail boom")] == [OK] * 4
+    assert [rank.do(command) for command in ("enter", "train 2", "protect", "fail boom")] == [
+        OK
+    ] * 4
     assert (rank.do("threads"), rank.hooks, rank.errors) == (1, ["clean"], "")
 
 

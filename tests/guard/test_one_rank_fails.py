@@ -8,9 +8,23 @@ import socket
 
 import pytest
 from ranks import (
-    CANCELLED, COLLECTIVE, EXIT_FAILED, EXIT_FOLLOWED, EXIT_STALLED, FAILED, OK,
-    all_do, assert_all_follow, assert_ends_well, assert_stay_alive, enter, statuses, tell, without,
+    CANCELLED,
+    COLLECTIVE,
+    EXIT_FAILED,
+    EXIT_FOLLOWED,
+    EXIT_STALLED,
+    FAILED,
+    OK,
+    all_do,
+    assert_all_follow,
+    assert_ends_well,
+    assert_stay_alive,
+    enter,
+    statuses,
+    tell,
+    without,
 )  # fmt: skip
+
 from support import ROOT, wait_until
 
 HOST = socket.gethostname()
@@ -36,7 +50,9 @@ def test_an_error_reaches_every_rank(cluster, survivors_do, steps):
 
 
 @pytest.mark.parametrize("victim", [0, 1, 8], ids=["the root", "an inner node", "a leaf"])
-@pytest.mark.parametrize("death", [f"raise {signal.SIGKILL:d}", f"raise {signal.SIGSEGV:d}", "_exit 0"])
+@pytest.mark.parametrize(
+    "death", [f"raise {signal.SIGKILL:d}", f"raise {signal.SIGSEGV:d}", "_exit 0"]
+)
 def test_a_rank_that_dies_without_a_word_is_lost(cluster, victim, death):
     ranks = cluster.job(9, UNHANG_FAN_OUT=2, **QUICK)
     ranks[victim].send(death)
@@ -67,7 +83,8 @@ def test_two_at_once_give_one_cause(cluster, attempt):
 
 
 @pytest.mark.parametrize(
-    ("then", "cause"), [("fail the real error", "the real error"), ("_exit 9", f"rank 3 on {HOST} was lost")]
+    ("then", "cause"),
+    [("fail the real error", "the real error"), ("_exit 9", f"rank 3 on {HOST} was lost")],
 )
 def test_an_engines_error_yields_to_a_better_cause(cluster, then, cause):
     ranks = cluster.job(4, **QUICK)
@@ -87,7 +104,9 @@ def test_an_engines_error_is_the_cause_when_there_is_no_other(cluster):
 
 @pytest.mark.parametrize("fault", ["fail", "kill"])
 def test_a_failure_during_teardown_ends_those_stuck_in_clean(cluster, fault):
-    ranks = cluster.job(4, lambda rank: {"HOOK_clean": "wait" if fault == "kill" or rank != 2 else "fail"}, **QUICK)
+    ranks = cluster.job(
+        4, lambda rank: {"HOOK_clean": "wait" if fault == "kill" or rank != 2 else "fail"}, **QUICK
+    )
     tell(without(ranks, 2), "finish")
     for rank in without(ranks, 2):
         rank.expect("clean")
@@ -128,7 +147,9 @@ def test_a_stopped_rank_delays_the_others_only_briefly(cluster):
 
 @pytest.mark.parametrize("fault", ["fail boom", "_exit 9"])
 def test_a_section_holds_every_ranks_exit_across_the_tree(cluster, fault):
-    ranks = cluster.job(7, UNHANG_FAN_OUT=2, UNHANG_GRACE=0, UNHANG_DEADLINE="0.3", UNHANG_PROTECT="0.1")
+    ranks = cluster.job(
+        7, UNHANG_FAN_OUT=2, UNHANG_GRACE=0, UNHANG_DEADLINE="0.3", UNHANG_PROTECT="0.1"
+    )
     ranks[6].do("protect 60000")
     ranks[0].send(fault, "exit 1")
     wait_for_notice(ranks[1:])
@@ -139,7 +160,9 @@ def test_a_section_holds_every_ranks_exit_across_the_tree(cluster, fault):
     assert 0 not in statuses(ranks)
 
 
-@pytest.mark.parametrize("section", ["protect 300", f"protect 0 {COLLECTIVE}"], ids=["past its limit", "collective"])
+@pytest.mark.parametrize(
+    "section", ["protect 300", f"protect 0 {COLLECTIVE}"], ids=["past its limit", "collective"]
+)
 def test_a_section_that_cannot_finish_holds_nothing(cluster, section):
     ranks = cluster.job(4, **QUICK)
     ranks[0].do(section)
@@ -187,12 +210,21 @@ def test_another_ranks_text_is_printed_as_text(cluster):
 
 def test_reports_for_programs(cluster, tmp_path):
     report = tmp_path / "new folder" / "report.json"
-    ranks = cluster.job(4, lambda rank: {"TORCHELASTIC_ERROR_FILE": tmp_path / f"{rank}.json"}, UNHANG_REPORT=report, **QUICK)
+    ranks = cluster.job(
+        4,
+        lambda rank: {"TORCHELASTIC_ERROR_FILE": tmp_path / f"{rank}.json"},
+        UNHANG_REPORT=report,
+        **QUICK,
+    )
     ranks[2].send("train 7", "fail out of memory", "exit 1")
     statuses(ranks)
     written = json.loads(report.read_text())
     recorded = json.loads((ROOT / "tests/formats/failure-report-1.json").read_text())
-    recorded |= {"host": HOST, "time": written["time"], "summary": recorded["summary"].replace("node7", HOST)}
+    recorded |= {
+        "host": HOST,
+        "time": written["time"],
+        "summary": recorded["summary"].replace("node7", HOST),
+    }
     assert {name: written[name] for name in recorded} == recorded
     assert list(report.parent.iterdir()) == [report]
     files = [json.loads((tmp_path / f"{rank}.json").read_text())["message"] for rank in range(4)]
@@ -201,7 +233,9 @@ def test_reports_for_programs(cluster, tmp_path):
     assert {file["message"] for file in files} == {written["summary"]}
 
 
-@pytest.mark.parametrize("proof", [["waiting 2", "block"], ["fail gloo: Connection closed by peer", "exit 1"]])
+@pytest.mark.parametrize(
+    "proof", [["waiting 2", "block"], ["fail gloo: Connection closed by peer", "exit 1"]]
+)
 def test_uneven_input_names_the_rank_and_the_counts(cluster, proof):
     ranks = cluster.job(4, **QUICK)
     ranks[2].send("collectives 17", "train 5", "finish", "exit 0")

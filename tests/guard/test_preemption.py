@@ -4,6 +4,7 @@ import signal
 
 import pytest
 from ranks import FAILED, OK, STOP, all_do, assert_ends_well, tell, without
+
 from support import wait_until
 
 SIGNALS = {"UNHANG_STOP_SIGNALS": "sigterm, USR1"}
@@ -57,7 +58,9 @@ def test_with_no_agreement_no_rank_stops_until_the_next_signal(cluster):
 
 def test_with_no_lifeline_no_rank_stops(cluster):
     rank = cluster.start(1, 2, UNHANG_RENDEZVOUS="", **SIGNALS)
-    assert [rank.do(command) for command in ("enter", f"raise {signal.SIGTERM:d}", "train 3")] == [OK] * 3
+    assert [rank.do(command) for command in ("enter", f"raise {signal.SIGTERM:d}", "train 3")] == [
+        OK
+    ] * 3
     wait_until(lambda: "no rank stops: there is no lifeline" in rank.errors, "the reason")
 
 

@@ -5,9 +5,18 @@ import socket
 
 import pytest
 from ranks import (
-    BACKGROUND, OK, TIMEOUT,
-    all_do, assert_all_follow, assert_ends_well, assert_stay_alive, enter, tell, without,
+    BACKGROUND,
+    OK,
+    TIMEOUT,
+    all_do,
+    assert_all_follow,
+    assert_ends_well,
+    assert_stay_alive,
+    enter,
+    tell,
+    without,
 )  # fmt: skip
+
 from support import wait_until
 
 HOST = socket.gethostname()
@@ -27,7 +36,9 @@ def test_an_idle_guard_has_two_threads_and_leaves_nothing(cluster):
 
 def test_the_clock_on_clean_waits_for_the_last_rank(cluster):
     limits = {"UNHANG_FINISH_REPORT": "0.6", "UNHANG_FINISH_TIMEOUT": "0.6"}
-    ranks = cluster.job(4, lambda rank: {"HOOK_clean": "wait" if rank else ""}, **limits, **HAIR_TRIGGER)
+    ranks = cluster.job(
+        4, lambda rank: {"HOOK_clean": "wait" if rank else ""}, **limits, **HAIR_TRIGGER
+    )
     ranks[0].do("protect")
     tell(ranks[1:], "finish")
     assert_stay_alive(ranks, 1.2)
@@ -76,7 +87,10 @@ def test_unequal_counts_prove_nothing(cluster):
 
 @pytest.mark.parametrize("late", [0, 1, 6])
 def test_a_rank_that_starts_late_joins_beside_training(cluster, late):
-    ranks = [cluster.start(rank, 7, UNHANG_FAN_OUT=2, UNHANG_JOIN="0.1", UNHANG_GRACE=0) for rank in range(7)]
+    ranks = [
+        cluster.start(rank, 7, UNHANG_FAN_OUT=2, UNHANG_JOIN="0.1", UNHANG_GRACE=0)
+        for rank in range(7)
+    ]
     early = without(ranks, late)
     assert set(all_do(early, "enter") + all_do(early, "train 3")) == {OK}
     assert set(all_do(early, "lifeline 1200")) == {TIMEOUT}
@@ -98,8 +112,15 @@ def test_a_stall_is_reported_once_with_the_odd_rank_first(cluster):
     ranks[4].send("train 8", "label load batch")
     wait_until(lambda: "stacks" in ranks[4].errors, "the odd rank's stacks")
     assert_stay_alive(ranks, 2)
-    (report,) = [line for rank in ranks for line in rank.errors.splitlines() if "no rank has advanced" in line]
-    assert report.endswith(f'rank 4 on {HOST}: step 8, in "load batch"; ranks 0-3, 5 on {HOST}: step 9')
+    (report,) = [
+        line
+        for rank in ranks
+        for line in rank.errors.splitlines()
+        if "no rank has advanced" in line
+    ]
+    assert report.endswith(
+        f'rank 4 on {HOST}: step 8, in "load batch"; ranks 0-3, 5 on {HOST}: step 9'
+    )
     assert_ends_well(ranks, quietly=False)
 
 
@@ -111,7 +132,9 @@ def test_a_stall_is_reported_when_the_root_is_stopped(cluster):
     assert "4 collectives" in ranks[1].errors
 
 
-@pytest.mark.parametrize("work", [["train 150 10000"], ["protect 0", "sleep 1500000", "train 1", "unprotect"]])
+@pytest.mark.parametrize(
+    "work", [["train 150 10000"], ["protect 0", "sleep 1500000", "train 1", "unprotect"]]
+)
 def test_one_busy_rank_is_no_stall(cluster, work):
     ranks = cluster.job(4, UNHANG_STALL_TIMEOUT="0.5", UNHANG_GRACE=0)
     tell(ranks, "train 1")

@@ -1,0 +1,85 @@
+#!/usr/bin/env bash
+# Prepares what the Makefile runs Python from: scripts/environment.sh NAME...
+#
+#   wheel    builds the package into build/wheel
+#   main     $PYTHON, with the linters, the newest torch and the peers
+#   oldest   Python 3.10, with the oldest torch that is supported
+#   newest   the newest Python at hand, with no torch
+#
+# Each environment is build/env/NAME, and gets the wheel if it has been built.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+uv=build/env/uv/bin/uv
+
+if [[ ! -x $uv ]]; then
+  "$python" -m venv build/env/uv
+  build/env/uv/bin/pip install --quiet uv
+fi
+# uv installs torch several times faster than pip, but reads none of pip's settings.
+pip_setting() { build/env/uv/bin/pip config get "global.$1" 2>/dev/null || true; }
+index=${PIP_INDEX_URL:-$(pip_setting index-url)} certificates=${PIP_CERT:-$(pip_setting cert)}
+if [[ -n $index ]]; then export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}; fi
+if [[ -n $certificates ]]; then export SSL_CERT_FILE=${SSL_CERT_FILE:-$certificates}; fi
+export UV_PYTHON_DOWNLOADS=never UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-180}
+
+installed_python() {
+  local candidate
+  for candidate in "python$1" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$1".*/bin/python; do
+    if "$candidate" -c 'import sys, venv; print(sys.executable)' 2>/dev/null; then return; fi
+  done
+  return 1
+}
+
+conda_python() {
+  local conda prefix=$PWD/build/env/python-$2
+  conda=$(command -v micromamba || command -v mamba || command -v conda) || return 1
+  echo "environment: installing $1 from conda-forge into $prefix" >&2
+  "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "$1" python-gil >&2 || return 1
+  echo "$prefix/bin/python"
+}
+
+interpreter() {
+  local minor
+  case $1 in
+    main) "$python" -c 'import sys; print(sys.executable)' ;;
+    oldest)
+      installed_python 3.10 || conda_python python=3.10 oldest || {
+        echo "environment: Python 3.10 is missing; put python3.10 or micromamba on PATH" >&2
+        return 1
+      }
+      ;;
+    newest)
+      conda_python python newest && return
+      for minor in {20..10}; do installed_python "3.$minor" && return; done
+      interpreter main
+      ;;
+  esac
+}
+
+for name in "$@"; do
+  if [[ $name == wheel ]]; then
+    "$uv" build --quiet --wheel --clear --python "$(interpreter main)" --out-dir build/wheel
+    continue
+  fi
+  folder=build/env/$name requirements=tests/requirements/$name.txt
+  if [[ ! -f $requirements ]]; then
+    echo "environment: '$name' is not one of wheel, main, oldest, newest" >&2
+    exit 2
+  fi
+  install=("$uv" pip install --quiet --compile-bytecode --python "$folder/bin/python")
+  if ! cmp -s "$requirements" "$folder/requirements.txt"; then
+    echo "environment: installing $requirements into $folder" >&2
+    base=$(interpreter "$name")
+    "$uv" venv --quiet --clear --python "$base" "$folder"
+    "${install[@]}" --requirement "$requirements"
+    cp "$requirements" "$folder/requirements.txt"
+  fi
+  for wheel in build/wheel/*.whl; do
+    if [[ -f $wheel ]] && ! cmp -s "$wheel" "$folder/installed.whl"; then
+      "$uv" pip install --quiet --reinstall --python "$folder/bin/python" "$wheel"
+      "$folder/bin/python" -m compileall -q "$folder"/lib/python*/site-packages/unhang
+      cp "$wheel" "$folder/installed.whl"
+    fi
+  done
+done
