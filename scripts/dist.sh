@@ -25,9 +25,13 @@ if [[ -n $sysroot ]]; then
     echo "dist.sh: '$sysroot' has no usr/lib64/libc.so; set UNHANG_SYSROOT to a glibc sysroot" >&2
     exit 1
   fi
-  # -B and -L put the sysroot ahead of the folders that the compiler knows by their full paths.
-  printf '#!/bin/sh\nexec %s --sysroot="%s" -B"%s" -L"%s" -L"%s" "$@"\n' \
-    "${CC:-cc}" "$sysroot" "$sysroot/usr/lib64" "$sysroot/usr/lib64" "$sysroot/lib64" >"$work/cc"
+  # -B and -L put the sysroot ahead of the folders that the compiler knows by their full paths. The
+  # compiler's libgcc_s may need a newer glibc, but each machine runs with its own.
+  cat >"$work/cc" <<EOF
+#!/bin/sh
+exec ${CC:-cc} --sysroot="$sysroot" -B"$sysroot/usr/lib64" -L"$sysroot/usr/lib64" \\
+  -L"$sysroot/lib64" -Wl,--allow-shlib-undefined "\$@"
+EOF
   chmod +x "$work/cc"
   linker=(CC="$work/cc" "CARGO_TARGET_${arch^^}_UNKNOWN_LINUX_GNU_LINKER=$work/cc")
 else
