@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 from support import ROOT, run_ok
 
@@ -49,21 +50,30 @@ add_executable(user user.c)
 target_link_libraries(user PRIVATE unhang::unhang)
 """
 
-# No way back to the checkout, and one cargo folder so that dependencies are compiled once.
-OUTSIDE = {
-    "PYTHONPATH": "",
-    "LD_LIBRARY_PATH": "",
-    "CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR") or ROOT / "target",
-}
+OUTSIDE = {"PYTHONPATH": "", "LD_LIBRARY_PATH": ""}
+# One folder for all these builds, so that dependencies are compiled once.
+CARGO_FOLDER = Path(os.environ.get("CARGO_TARGET_DIR") or ROOT / "target") / "packaging"
 
 
-def install(requirement, folder, *options):
+def for_a_build():
+    """The environment for an unoptimised build: these tests are of the packaging."""
+    # cargo goes by timestamps, so it would take an earlier build for one of these sources.
+    run_ok(["cargo", "clean", "--package", "unhang", "--target-dir", CARGO_FOLDER], cwd=ROOT)
+    return OUTSIDE | {
+        "CARGO_TARGET_DIR": CARGO_FOLDER,
+        "CARGO_INCREMENTAL": 0,
+        "CARGO_PROFILE_DEV_DEBUG": 0,
+        "SKBUILD_CMAKE_BUILD_TYPE": "Debug",
+    }
+
+
+def install(requirement, folder, env):
     """Returns the new environment's bin folder."""
     run_ok([sys.executable, "-m", "venv", "--without-pip", folder / "venv"])
     programs = folder / "venv" / "bin"
     pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
-    command = [*pip, "install", "--no-compile", *options, requirement]
-    run_ok(command, env=OUTSIDE, cwd=folder, timeout=BUILD_TIMEOUT)
+    command = [*pip, "install", "--no-compile", "--no-cache-dir", requirement]
+    run_ok(command, env=env, cwd=folder, timeout=BUILD_TIMEOUT)
     return programs
 
 
@@ -82,7 +92,11 @@ def use_from_cmake(definition, folder):
 
 
 def use_a_wheel(wheel, folder):
-    programs = install(wheel, folder, "--no-index")
+    programs = install(wheel, folder, OUTSIDE | {"PIP_NO_INDEX": 1})
     use_from_python(programs, folder)
     found = run_ok([programs / "unhang", "--cmake-dir"], env=OUTSIDE)
     use_from_cmake(f"unhang_DIR={found.stdout.strip()}", folder)
+
+
+def use_sources(requirement, folder):
+    use_from_python(install(requirement, folder, for_a_build()), folder)

@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from installing import BUILD_TIMEOUT, install, use_a_wheel, use_from_cmake, use_from_python
+from installing import BUILD_TIMEOUT, use_a_wheel, use_from_cmake, use_sources
 
 from support import run_ok
 
@@ -29,7 +29,7 @@ def test_the_wheel(tmp_path):
 
 
 def test_the_sdist(tmp_path):
-    use_from_python(install(built(r"unhang-[^-]*\.tar\.gz"), tmp_path, "--no-cache-dir"), tmp_path)
+    use_sources(built(r"unhang-[^-]*\.tar\.gz"), tmp_path)
 
 
 def test_the_prefix(tmp_path):
