@@ -161,6 +161,13 @@ def test_no_update_is_lost_between_threads_and_closing_twice_writes_once(log):
     assert re.fullmatch(r"80000it .*\n", log.getvalue())
 
 
+def test_a_closed_bar_takes_no_text_from_an_open_one(log):
+    closed, bar = progress(file=log, leave=False), progress(file=log, log_interval=0)
+    closed.close()
+    wait_until(lambda: bar._refresh() or closed.refresh() or log.getvalue(), "the open bar's line")
+    bar.close()
+
+
 def test_tqdms_methods(log):
     bar = trange(1, 5, file=log, unit="B", unit_scale=True, unit_divisor=1024, postfix={"a": 1})
     assert (len(bar), bool(bar), 3 in bar, bar.postfix, bar.disable) == (

@@ -81,6 +81,19 @@ def test_a_label_is_shown_and_not_obeyed_and_rows_fit_a_small_screen():
         screen.finish()
 
 
+def test_c_code_in_the_process_prints_above_pythons_bars():
+    source = r"""
+        import ctypes
+        bar = progress(desc="steps")
+        ctypes.CDLL("libunhang.so.0").unhang_progress_print(b"one\n\x1b[2J\xff")
+        input()
+    """
+    with on_terminal(source) as screen:
+        screen.expect("one$", r"\\u\{1b\}\[2J\ufffd$", "steps: 0it")
+        screen.proceed()
+        screen.finish()
+
+
 def test_position_delay_and_clear():
     source = """
         late = progress(desc="late", delay=3600)

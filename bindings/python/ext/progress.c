@@ -235,9 +235,12 @@ static void bar_dealloc(Bar* self) {
   unhang_py_free_object((PyObject*)self);
 }
 
+static PyObject* bar_own_update(PyObject* type, PyObject* unused);
+
 static PyMethodDef bar_methods[] = {
     {"update", UNHANG_PY_METHOD(bar_update), METH_FASTCALL | METH_KEYWORDS,
      "update($self, /, n=1)\n--\n\nCounts `n` more."},
+    {"_own_update", bar_own_update, METH_NOARGS | METH_CLASS, NULL},
     {"_open", UNHANG_PY_METHOD(bar_open), METH_VARARGS | METH_KEYWORDS, NULL},
     {"_iterate", UNHANG_PY_METHOD(bar_iterate), METH_O, NULL},
     {"_set_label", UNHANG_PY_METHOD(bar_set_label), METH_O, NULL},
@@ -253,6 +256,15 @@ static PyMethodDef bar_methods[] = {
     {"_read", UNHANG_PY_METHOD(bar_read), METH_NOARGS, NULL},
     {0},
 };
+
+// The interpreter's fast call of a C method applies only to the exact type that owns the method, so
+// a subclass can ask for a copy of `update` that is its own.
+static PyObject* bar_own_update(PyObject* type, PyObject* unused) {
+  PyObject* update = PyDescr_NewMethod((PyTypeObject*)type, &bar_methods[0]);
+  int failed = !update || PyObject_SetAttrString(type, "update", update) < 0;
+  Py_XDECREF(update);
+  return failed ? NULL : Py_NewRef(Py_None);
+}
 
 static PyType_Spec bar_spec = {
     .name = "unhang._native.Bar",

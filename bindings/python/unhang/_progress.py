@@ -235,7 +235,6 @@ class progress(_native.Bar, Generic[_T]):
             self._close()
             if output is not None:
                 self._deliver()
-            self._output = None
 
     @classmethod
     def write(cls, s: object, file: Any = None, end: str = "\n", nolock: bool = False) -> None:
@@ -388,7 +387,7 @@ def _rank_numbers(given: Rank | int | None) -> tuple[int, int, int]:
         if group is None or not getattr(group, "is_initialized", bool)():
             return -1, -1, -1
         with contextlib.suppress(ValueError):
-            if _native.detect_rank()[0] == group.get_rank():
+            if _native.detect_rank()[:2] == (group.get_rank(), group.get_world_size()):
                 return -1, -1, -1
         return group.get_rank(), group.get_world_size(), -1
     from unhang import _rank
@@ -396,5 +395,6 @@ def _rank_numbers(given: Rank | int | None) -> tuple[int, int, int]:
     return _rank.numbers(given if isinstance(given, _rank.Rank) else _rank.Rank(given))
 
 
+progress._own_update()
 atexit.register(_for_each_shown, progress.close)
 os.register_at_fork(after_in_child=_shown.clear)

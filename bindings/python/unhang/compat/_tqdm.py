@@ -76,6 +76,9 @@ class tqdm(progress[_T]):
         cls._lock = lock
 
 
+tqdm._own_update()
+
+
 def trange(*args: int, **kwargs: Any) -> tqdm[int]:
     """`tqdm(range(*args), **kwargs)`."""
     return tqdm(range(*args), **kwargs)
