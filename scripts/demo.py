@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RANKS = 4
 FAILING_RANK = 2
 FAULT_FLAGS = ["--oom-rank", str(FAILING_RANK), "--oom-step", "50"]
-FAULT_LINE = "asks for a petabyte"
+FAULT_LINE = re.compile(r"asks for a petabyte \(Unix time ([\d.]+)\)")
 ERROR = "std::bad_alloc"
 LONGEST_RUN = 120.0
 
@@ -46,13 +46,16 @@ def find(program: str) -> str:
 
 
 def build() -> Path:
-    folder = ROOT / "build" / "demo"
+    folder, compiler = ROOT / "build" / "demo", find("mpicxx")
+    cache = folder / "CMakeCache.txt"
+    if cache.exists() and f"={compiler}\n" not in cache.read_text(errors="replace"):
+        cache.unlink()  # It remembers another MPI's libraries.
     print("Building the library and the trainer; the first time takes a minute or two.", flush=True)
     configure = [
         *("-S", str(ROOT / "examples" / "mpi_trainer"), "-B", str(folder)),
         "-DCMAKE_DISABLE_FIND_PACKAGE_unhang=ON",
         f"-DUNHANG_CARGO_TARGET_DIR={os.environ.get('CARGO_TARGET_DIR') or ROOT / 'target'}",
-        f"-DMPI_CXX_COMPILER={find('mpicxx')}",
+        f"-DMPI_CXX_COMPILER={compiler}",
     ]
     for arguments in (configure, ["--build", str(folder)]):
         step = subprocess.run([find("cmake"), *arguments], capture_output=True, check=False)
@@ -117,8 +120,9 @@ def watch(command: list[str], patience: float) -> Run:
     threading.Thread(target=forward, args=(job.stdout, lines), daemon=True).start()
     try:
         while (line := lines.get(timeout=max(0, end - time.monotonic()))) is not None:
-            if FAULT_LINE in line:
-                run.saw_fault, start = True, time.monotonic()
+            if fault := FAULT_LINE.search(line):
+                # By the rank's own clock, as the launcher may pass the line on late.
+                run.saw_fault, start = True, time.monotonic() - (time.time() - float(fault[1]))
                 end = start + patience
             run.lines.append(line)
             print(f"    {line}", flush=True)
@@ -144,13 +148,15 @@ def require(holds: bool, otherwise: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", nargs="?", help="the file to train on (default: README.md)")
+    parser.add_argument(
+        "text", nargs="?", help="the file to train on (default: a page of the docs)"
+    )
     parser.add_argument("--cut-off", type=float, default=5.0, help="seconds to let the hang last")
     parser.add_argument("--trainer", type=Path, help="an mpi_trainer to use, in place of building")
     parser.add_argument("--mpirun", default="mpirun", help="the launcher of that trainer's MPI")
     options = parser.parse_args()
 
-    text = Path(options.text or ROOT / "README.md").expanduser().absolute()
+    text = Path(options.text or ROOT / "docs" / "c-and-cpp.md").expanduser().absolute()
     require(text.is_file(), f"'{text}' is not a file; give one with TEXT=file")
     require(text.stat().st_size > 0, f"'{text}' is empty; give a file of text with TEXT=file")
     trainer = options.trainer or build()
@@ -171,7 +177,7 @@ def main() -> None:
     named = len(ranks_naming_the_cause(guarded))
 
     ending = "still hanging" if stock.status is None else f"status {stock.status}"
-    printed = "printed" if ranks_naming_the_cause(stock) or ERROR in str(stock.lines) else "lost"
+    printed = "printed" if any(ERROR in line for line in stock.lines) else "lost"
     print(f"""
 healthy            status 0 after {healthy.seconds:.2f} s; loss {losses[0]} -> {losses[-1]}
 without the guard  {ending} {stock.seconds:.2f} s after the fault; the error was {printed}

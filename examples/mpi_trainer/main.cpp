@@ -7,6 +7,7 @@
 
 #include <unhang/mpi.hpp>
 
+#include <chrono>
 #include <csignal>
 #include <cstdio>
 #include <memory>
@@ -24,6 +25,13 @@ void average(float* values, std::size_t count, int ranks) {
   for (std::size_t i = 0; i < count; ++i) values[i] /= static_cast<float>(ranks);
 }
 
+void run_out_of_memory(Model& model, int rank) {
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  std::printf("rank %d asks for a petabyte (Unix time %.3f)\n", rank, now.count());
+  std::fflush(stdout);
+  model.reserve_workspace(std::size_t{1} << 50);
+}
+
 void train(const Options& options, const std::shared_ptr<Corpus>& corpus) {
   const unhang::Rank place = unhang::mpi::rank(MPI_COMM_WORLD);
   const int ranks = *place.world_size;
@@ -39,9 +47,7 @@ void train(const Options& options, const std::shared_ptr<Corpus>& corpus) {
   int step = 0;
   for (const Batch& batch : batches) {
     if (place.rank == options.oom_rank && step == options.oom_step) {
-      std::printf("rank %d asks for a petabyte at step %d\n", place.rank, step);
-      std::fflush(stdout);
-      model.reserve_workspace(std::size_t{1} << 50);
+      run_out_of_memory(model, place.rank);
     }
 
     float loss = model.compute_gradients(batch);

@@ -72,6 +72,19 @@ def test_an_mpi_error_costs_only_the_lifeline(mpi):
 
 
 @each_mpi
+def test_one_half_of_the_world_may_wait_for_the_other_to_finalize(mpi):
+    check_ended_well(launch(mpi, "halves", UNHANG_FINISH_TIMEOUT="0.2"))
+
+
+@each_mpi
+def test_the_stock_program_hangs_and_loses_its_error(mpi):
+    result = launch(mpi, "stock")
+    assert list(times_of("finalize", result)) == [2]
+    assert times_of("hung", result)
+    assert "tensor 7" not in result.stderr
+
+
+@each_mpi
 def test_one_throw_ends_the_job_within_two_seconds(mpi):
     job_program(mpi)
     result = launch(mpi, "throw")

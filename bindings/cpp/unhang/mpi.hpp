@@ -81,6 +81,13 @@ inline void abort_after(const std::function<void()>& hook, const MpiJob& job) {
 }
 
 inline GuardOptions with_mpi(GuardOptions options, const std::shared_ptr<MpiJob>& job) {
+  // MPI_Finalize also waits for the ranks outside the communicator, which may work on for hours.
+  int all_ranks = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &all_ranks);
+  if (options.rank->world_size < all_ranks) {
+    options.finish_report = options.finish_report.value_or(forever);
+    options.finish_timeout = options.finish_timeout.value_or(forever);
+  }
   options.clean = [job, hook = std::move(options.clean)] {
     if (hook && !job->has_failed) hook();
     job->finalize();

@@ -59,6 +59,30 @@ void one_rank_throws(unhang::Guard& guard) {
   train(1);
 }
 
+// The usual way, without a guard. Alarms end the hang.
+int finalize_in_a_destructor() {
+  try {
+    const Finalizer finalizer;
+    train(1);
+    std::signal(SIGALRM, [](int) { say("hung"), _exit(3); });
+    alarm(2);
+    fail_on(2);
+    train(1);
+  } catch (const std::exception& error) {
+    std::fputs(error.what(), stderr);
+  }
+  return 1;
+}
+
+int guard_two_halves() {
+  MPI_Comm half;
+  MPI_Comm_split(MPI_COMM_WORLD, rank / 2, rank, &half);
+  return unhang::mpi::run(half, [](unhang::Guard& guard) {
+    if (!guard.wait_for_lifeline(20s)) say("wrong-lifeline");
+    if (rank >= 2) std::this_thread::sleep_for(1s);
+  });
+}
+
 const std::map<std::string, void (*)(unhang::Guard&)> bodies = {
     {"healthy", [](unhang::Guard&) { train(3); }},
     {"refused-gather", [](unhang::Guard&) { train(3); }},
@@ -154,6 +178,8 @@ int main(int argc, char** argv) {
   int level = 0;
   MPI_Init_thread(&argc, &argv, argc > 2 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &level);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  if (scenario == "stock") return finalize_in_a_destructor();
+  if (scenario == "halves") return guard_two_halves();
 
   unhang::GuardOptions options;
   options.stop_signals = {SIGUSR1};
