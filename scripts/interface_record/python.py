@@ -110,7 +110,7 @@ def literal(default):
     if default is Parameter.empty:
         return default
     try:
-        return Source(ast.unparse(ast.parse(repr(ast.literal_eval(repr(default))))))
+        return Source(repr(ast.literal_eval(repr(default))))
     except (ValueError, SyntaxError):
         return Source("...")
 

@@ -38,6 +38,7 @@ class Queue(Exception):
 def submit(function, /, *args, **kwargs): pass
 """,
     "sample/torch.py": "def guard(): pass",
+    "sample/text.py": "def write(end=chr(10), separator=': ('): pass",
 }
 
 
