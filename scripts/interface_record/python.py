@@ -1,6 +1,6 @@
 """The public Python names and signatures, as a user's import finds them.
 
-Only what the package itself defines is recorded, so the record is the same on every version of
+Only what the package itself defines is recorded, so the record holds on every version of
 Python and of torch.
 """
 

@@ -3,6 +3,7 @@
 
 #include "native.h"
 
+// rank.c has no line of its own in module.c: it comes with the bars, which need it.
 int unhang_py_add_rank(PyObject* module);
 
 typedef struct {
