@@ -87,6 +87,22 @@ def test_a_running_job_is_finished_at_exit_though_the_rest_were_cancelled():
     assert result.stdout == "saved\n"
 
 
+def test_a_thread_that_a_job_started_is_waited_for():
+    result = run_script("""
+        import threading, unhang
+        unhang.Pool(1).submit(lambda: threading.Timer(0.1, print, ["saved"]).start())
+    """)
+    assert result.stdout == "saved\n"
+
+
+def test_the_first_pool_can_be_made_by_an_atexit_handler():
+    result = run_script("""
+        import atexit, threading, unhang
+        atexit.register(lambda: unhang.Pool(1).submit(print, "saved"))
+    """)
+    assert (result.stdout, result.stderr) == ("saved\n", "")
+
+
 def test_jobs_are_finished_before_atexit_handlers_clean_up(tmp_path):
     result = run_script(
         """

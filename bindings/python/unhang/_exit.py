@@ -102,8 +102,9 @@ def _stop_workers() -> None:
 
 
 def _start_afresh() -> None:
-    global _has_begun, _was_interrupted
+    global _has_begun, _was_interrupted, _stopping_thread
     _has_begun = _was_interrupted = False
+    _stopping_thread = None
 
 
 class _Handler:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
-from concurrent.futures.thread import BrokenThreadPool
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from unhang import _arguments, _exit, _map, _native
@@ -54,6 +54,9 @@ class _Workers(Setup):
         """The exception to raise if an initializer has failed."""
         if self._error is None:
             return None
+        # Not at the top: this module cannot be imported for the first time once the exit has begun.
+        from concurrent.futures.thread import BrokenThreadPool
+
         error = BrokenThreadPool(f"the initializer of {self.name!r} raised {describe(self._error)}")
         error.__cause__ = self._error
         return error
@@ -76,6 +79,9 @@ class _Job(Generic[T]):
         self.workers.unstarted.discard(future)
         if not future.set_running_or_notify_cancel():
             return
+        # A thread that the job starts inherits this, and as a daemon it would be cut off at exit.
+        worker = vars(threading.current_thread())
+        was_daemon, worker["_daemonic"] = worker.get("_daemonic"), False
         try:
             result = self.call()
         except BaseException as error:
@@ -83,6 +89,8 @@ class _Job(Generic[T]):
             del future, self  # The traceback holds this frame.
         else:
             future.set_result(result)
+        finally:
+            worker["_daemonic"] = was_daemon
 
     def release(self) -> None:
         if self.future is None:
