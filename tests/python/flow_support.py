@@ -93,7 +93,7 @@ def are_same(got, expected):
     return [id(item) for item in got] == [id(item) for item in expected]
 
 
-def run_script(source, *args, status=0, **options):
-    result = run_python(source, *args, timeout=PATIENCE, **options)
+def run_script(source, *args, status=0, timeout=PATIENCE, **options):
+    result = run_python(source, *args, timeout=timeout, **options)
     assert result.returncode == status, result.stdout + result.stderr
     return result

@@ -285,8 +285,9 @@ def test_bad_arguments_are_refused_at_the_call():
             call()
 
 
+@pytest.mark.timeout(400)  # On a busy machine each epoch waits its turn for a core.
 def test_ten_thousand_abandoned_epochs_leave_nothing():
-    run_script("""
+    program = """
         import gc, itertools, os, sys, time, unhang
         from unhang.compat import threaded_generator
 
@@ -312,4 +313,5 @@ def test_ten_thousand_abandoned_epochs_leave_nothing():
         assert last[0] == first[0], (first, last)
         assert last[1] - first[1] < 500, (first, last)
         assert last[2] - first[2] < 1 << 20, (first, last)
-    """)
+    """
+    run_script(program, timeout=360)
