@@ -14,7 +14,8 @@ from unhang._errors import Error, describe
 
 ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], Any]
 
-_ENGINE_ERRORS = {"DistBackendError", "DistNetworkError", "DistStoreError"}
+# The core knows Gloo's and NCCL's wording. A DistBackendError may well be this rank's own fault.
+_ENGINE_ERRORS = {"DistNetworkError", "DistStoreError"}
 # Hooks that add nothing to the traceback that the guard has printed.
 _PLAIN_HOOK_MODULES = {"sys", "apport_python_hook", "exceptiongroup._formatting"}
 _LAUNCHER = os.path.join(os.path.dirname(__file__), "_run", "")

@@ -118,7 +118,7 @@ class GuardCallback(_Callback):
         if self._guards[-1].step():
             return
         self.stopped = trainer.should_stop = True
-        trainer.fit_loop.min_epochs, trainer.fit_loop.min_steps = 0, None
+        trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = 0, None
         if self.stop_checkpoint is not None:
             path = os.fspath(self.stop_checkpoint)
             root = "" if "://" in path else trainer.default_root_dir

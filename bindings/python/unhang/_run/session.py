@@ -9,15 +9,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unhang import _exit, _guard, _guard_errors, _guard_output, _guard_saves
-from unhang._errors import Unavailable
+from unhang import _exit, _guard, _guard_errors, _guard_output, _guard_saves, _native
+from unhang._errors import Unavailable, describe
 from unhang._guard_imports import when_imported
 from unhang._guard_options import UNKNOWN
 from unhang._run import children, groups
+
+_CLOSED = re.compile(r"gloo.*Connection (closed|reset) by peer")
+_EXPLANATION_SECONDS = 2.0
 
 
 class _RunGuard(_guard.Guard):
@@ -25,6 +30,7 @@ class _RunGuard(_guard.Guard):
 
     def __init__(self) -> None:
         self.probe: Any = None
+        self.world_size = 1
         self._probe = lambda: self.probe() if self.probe else (UNKNOWN, UNKNOWN)
         super().__init__(clean=groups.wait_for_destroy, abort=self._abort_groups)
         self._script = None  # `end` settles this guard, however the script has ended
@@ -41,8 +47,9 @@ class _RunGuard(_guard.Guard):
         from unhang.torch import _guard_probe, _guard_store
 
         self.probe = self.probe or _guard_probe.Probe()
+        self.world_size = dist.get_world_size()
         if (rendezvous := _guard_store.rendezvous()) is not None:
-            self._handle.connect((dist.get_rank(), dist.get_world_size(), UNKNOWN), rendezvous)
+            self._handle.connect((dist.get_rank(), self.world_size, UNKNOWN), rendezvous)
         elif dist.get_backend() == "mpi" and not os.environ.get("UNHANG_RENDEZVOUS"):
             raise Unavailable("the MPI backend has no store; set UNHANG_RENDEZVOUS")
 
@@ -100,8 +107,23 @@ def watching() -> Iterator[None]:
         yield
     except BaseException as error:
         if not _guard_errors.is_success(error):
-            _guard.fail_all(error)
+            try:
+                _wait_for_an_explanation(error)
+            finally:
+                _guard.fail_all(error)
         raise
+
+
+def _wait_for_an_explanation(error: BaseException) -> None:
+    """A rank that has run out of input destroys its group a moment before it has finished."""
+    guard = _open_guard()
+    if guard is None or guard.probe is None or not _CLOSED.search(describe(error)):
+        return
+    limit = time.monotonic() + _EXPLANATION_SECONDS
+    while time.monotonic() < limit and _guard_errors.failed_status() is None:
+        if any(map(_native.guard_rank_finished, range(guard.world_size))):
+            return
+        time.sleep(0.01)
 
 
 def end() -> None:
