@@ -261,6 +261,23 @@ def test_an_endless_source_in_c_lets_other_threads_run():
         wait_until(lambda: stream.stats().produced > 1000, "items")
 
 
+def test_a_consumer_that_holds_the_gil_hands_it_to_the_worker():
+    # With this interval, the interpreter itself never would before the queue is empty.
+    run_script("""
+        import itertools, sys, time, unhang
+        sys.setswitchinterval(1000)
+        depth = 5000
+        stream = unhang.prefetch(itertools.count(), depth)
+        while stream.stats().queued < depth: time.sleep(0.001)
+        for _ in range(depth - 1):
+            next(stream)
+            end = time.perf_counter() + 0.001
+            while time.perf_counter() < end: pass
+            if stream.stats().produced > depth + 20: sys.exit()
+        sys.exit("the worker was starved")
+    """)
+
+
 def test_streams_nest_and_stop_together():
     source = Endless()
     with unhang.Pool(1) as pool:
