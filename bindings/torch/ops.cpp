@@ -1,5 +1,5 @@
-// torch.ops.unhang: a queue and a prefetcher of tensors. Each end is a handle, a one-byte tensor that
-// owns it, so dropping the handle frees the end. No operator needs the GIL.
+// torch.ops.unhang: a queue and a prefetcher of tensors. Each end is a handle, a one-byte tensor
+// that owns it, so dropping the handle frees the end. No operator needs the GIL.
 
 #include <map>
 #include <memory>
@@ -87,7 +87,8 @@ std::tuple<Tensor, Tensor> queue(std::int64_t capacity, std::string name) {
 }
 
 bool put(const Tensor& handle, Batch batch, std::optional<double> timeout) {
-  if (batch.empty()) refuse("the batch is empty, which get() gives for the end; put a tensor in it");
+  if (batch.empty())
+    refuse("the batch is empty, which get() gives for the end; put a tensor in it");
   auto& producer = producer_of(handle);
   const auto attempt = [&](Duration slice) { return producer.try_put(std::move(batch), slice); };
   return wait(timeout, "the queue is still full", attempt) == Status::ok;
@@ -97,7 +98,8 @@ Batch get(const Tensor& handle, std::optional<double> timeout) {
   auto& object = end_of(handle).object;
   auto* consumer = std::get_if<Consumer<Batch>>(&object);
   auto* prefetcher = std::get_if<Prefetch<Batch>>(&object);
-  if (!consumer && !prefetcher) refuse("this handle is a producer; pass the second that queue() gave");
+  if (!consumer && !prefetcher)
+    refuse("this handle is a producer; pass the second that queue() gave");
   std::optional<Batch> batch;
   const auto attempt = [&](Duration slice) {
     return consumer ? consumer->try_next(batch, slice) : prefetcher->try_next(batch, slice);

@@ -1,0 +1,106 @@
+// The guard for a libtorch trainer. Ranks meet through the process group's store. The group is shut
+// down only after success; after a failure its destructor, which can wait for ever, never runs.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <cstdint>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include <unhang.hpp>
+
+namespace unhang {
+namespace detail {
+
+// Backends have had abort() and shutdown() only since PyTorch 2.7.
+template <class Group, class = void>
+inline constexpr bool can_be_stopped = false;
+template <class Group>
+inline constexpr bool
+    can_be_stopped<Group, std::void_t<decltype(std::declval<Group&>().abort()),
+                                      decltype(std::declval<Group&>().shutdown())>> = true;
+
+inline std::string card_key(int rank) { return "unhang/c10d/card/" + std::to_string(rank); }
+
+/// Keeps a group for the rest of the process, where a leak checker can see it.
+template <class Group>
+void never_destroy(const c10::intrusive_ptr<Group>& group) {
+  [[gnu::used]] static auto* const kept = new std::vector<c10::intrusive_ptr<Group>>;
+  kept->push_back(group);
+}
+
+}  // namespace detail
+
+namespace c10d {
+
+/// Lets the ranks find each other through `store`. Each rank overwrites its own key, so a store
+/// that outlives a restart is fine, and no call waits for a key that is not there.
+inline Rendezvous rendezvous(const c10::intrusive_ptr<::c10d::Store>& store, int rank) {
+  if (!store)
+    throw Error(UNHANG_INVALID, "the store is null; pass the one the group was made with");
+  return {[store, rank](const std::string& card) {
+            // An inner guard gives an empty card, and the outer one's must stay.
+            if (card.empty()) return;
+            store->set(detail::card_key(rank), std::vector<std::uint8_t>(card.begin(), card.end()));
+          },
+          [store](int other) -> std::optional<std::string> {
+            if (!store->check({detail::card_key(other)})) return std::nullopt;
+            const std::vector<std::uint8_t> card = store->get(detail::card_key(other));
+            return std::string(card.begin(), card.end());
+          }};
+}
+
+/// `unhang::run` for a job on c10d. `group` is the c10d::Backend or c10d::ProcessGroup that spans
+/// the job, and `store` is the one that it was made with.
+///
+/// After success it runs `options.clean` and shuts the group down. After a failure it runs
+/// `options.on_failure` and `options.abort`, then aborts the group unless that is Gloo, which
+/// cannot be aborted.
+template <class Group, class Body>
+[[nodiscard]] int run(const c10::intrusive_ptr<::c10d::Store>& store,
+                      const c10::intrusive_ptr<Group>& group, GuardOptions options, Body body) {
+  try {
+    if (!group) throw Error(UNHANG_INVALID, "the process group is null; make it before the guard");
+    const Rank place{group->getRank(), group->getSize()};
+    if (!options.rank) options.rank = place;
+    if (!options.rendezvous && options.rendezvous_directory.empty()) {
+      options.rendezvous = rendezvous(store, options.rank->rank);
+    }
+  } catch (...) {
+    return detail::print_failure(std::current_exception());
+  }
+
+  // The hooks can outlive this call, and must not be what destroys the group.
+  const c10::weak_intrusive_ptr<Group> weak(group);
+  options.clean = [weak, hook = std::move(options.clean)] {
+    if (hook) hook();
+    if constexpr (detail::can_be_stopped<Group>) {
+      if (const auto alive = weak.lock()) alive->shutdown();
+    }
+  };
+  options.abort = [weak, hook = std::move(options.abort)] {
+    const auto alive = weak.lock();
+    if (alive) detail::never_destroy(alive);
+    try {
+      if (hook) hook();
+    } catch (...) {
+      detail::print_failure(std::current_exception());
+    }
+    if constexpr (detail::can_be_stopped<Group>) {
+      if (alive && alive->getBackendName() != "gloo") alive->abort();
+    }
+  };
+  return unhang::run(options, std::move(body));
+}
+
+template <class Group, class Body>
+[[nodiscard]] int run(const c10::intrusive_ptr<::c10d::Store>& store,
+                      const c10::intrusive_ptr<Group>& group, Body body) {
+  return run(store, group, GuardOptions{}, std::move(body));
+}
+
+}  // namespace c10d
+}  // namespace unhang
