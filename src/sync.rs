@@ -1,6 +1,7 @@
 //! The primitives that the library synchronises with. Under `--cfg loom` they are loom's, so that
 //! the models check the real code.
 
+mod crowding;
 mod event;
 #[cfg(loom)]
 mod model;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 
-use super::{AtomicUsize, Condvar, Mutex, MutexGuard, lock, yield_now};
+use super::{AtomicUsize, Condvar, Mutex, MutexGuard, crowding, lock};
 use crate::Deadline;
 use crate::registry::current::Rest;
 
@@ -131,8 +131,8 @@ impl Event {
         let is_ready = loop {
             if spent < SPIN {
                 (0..8).for_each(|_| std::hint::spin_loop());
-            } else {
-                yield_now();
+            } else if !crowding::offer_core(start + spent) {
+                break ready();
             }
             spent = start.elapsed();
             if ready() {

@@ -43,6 +43,14 @@ macro_rules! atomic {
             pub fn store(&self, value: $value, order: Ordering) {
                 fenced(order, || self.0.swap(value, order));
             }
+            pub fn fetch_update(
+                &self,
+                order: Ordering,
+                on_failure: Ordering,
+                change: impl FnMut($value) -> Option<$value>,
+            ) -> Result<$value, $value> {
+                fenced(order, || self.0.fetch_update(order, on_failure, change))
+            }
             $(pub fn $change(&self, value: $value, order: Ordering) -> $value {
                 fenced(order, || self.0.$change(value, order))
             })*
@@ -51,7 +59,7 @@ macro_rules! atomic {
 }
 
 atomic!(AtomicBool, bool, swap);
-atomic!(AtomicU64, u64, fetch_add, fetch_sub);
+atomic!(AtomicU64, u64, fetch_add, fetch_sub, fetch_or, fetch_and);
 atomic!(AtomicUsize, usize, fetch_add, fetch_sub, fetch_or);
 
 /// Either end of a channel whose every operation is one sequentially consistent step.
