@@ -137,6 +137,7 @@ impl MapOptions {
             listing,
             stop_timeout: self.stop_timeout.unwrap_or(threads::STOP_TIMEOUT),
             origin: Origin::current(),
+            iteration: queue::Iteration::default(),
         })
     }
 }
@@ -318,6 +319,7 @@ pub struct Map<O> {
     listing: Arc<Listing>,
     stop_timeout: Duration,
     origin: Origin,
+    iteration: queue::Iteration,
 }
 
 impl<O> Map<O> {
@@ -363,7 +365,8 @@ impl<O> Iterator for Map<O> {
     type Item = Result<O>;
 
     fn next(&mut self) -> Option<Result<O>> {
-        queue::until_closed(self.get())
+        let result = (!self.iteration.is_over()).then(|| self.get())?;
+        self.iteration.pass_on(result)
     }
 }
 

@@ -112,10 +112,7 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
         let (Some(kit), Some(own)) = (state.kit.clone(), self.own.upgrade()) else {
             return;
         };
-        state.has_called &= role != Role::Worker;
-        // A new worker counts as lingering, so that it calls no other before it has looked.
-        state.lingering += usize::from(role == Role::Worker);
-        state.visitors.push(Visitor {
+        state.sign_in(Visitor {
             token,
             role,
             thread: thread.clone(),
@@ -129,14 +126,10 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
     }
 
     fn leave(&self, token: usize, rest: &mut Option<Rest>) {
-        let sign_out = |state: &mut MapState<I, O>| {
-            let place = state.visitors.iter().rposition(|it| it.token == token);
-            place.map(|place| state.visitors.remove(place));
-        };
         let kit = self.update(|state| {
             let is_last = state.is_spent() && state.visitors.len() == 1;
             if !is_last {
-                sign_out(state);
+                state.sign_out(token);
             }
             state.kit.take_if(|_| is_last)
         });
@@ -145,7 +138,7 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
             clean_up(|| drop(kit));
             self.pool.remove_map(self);
             self.update(|state| {
-                sign_out(state);
+                state.sign_out(token);
                 state.is_finished = true;
             });
         }

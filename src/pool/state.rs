@@ -70,6 +70,7 @@ pub(super) struct MapState<I, O> {
     pub(super) is_source_closed: bool,
     pub(super) kit: Option<Arc<Kit<I, O>>>,
     pub(super) visitors: Vec<Visitor>,
+    visiting_workers: usize,
     /// Whether the pool has been asked for a worker that has not come yet.
     pub(super) has_called: bool,
     /// Workers that have nothing to do and will look again by themselves.
@@ -91,6 +92,7 @@ impl<I, O> MapState<I, O> {
             is_source_closed: false,
             kit: None,
             visitors: Vec::new(),
+            visiting_workers: 0,
             has_called: false,
             lingering: 0,
             cancelled: None,
@@ -98,6 +100,23 @@ impl<I, O> MapState<I, O> {
             is_finished: false,
             full_since: None,
             full_before: Duration::ZERO,
+        }
+    }
+
+    pub(super) fn sign_in(&mut self, visitor: Visitor) {
+        if visitor.role == Role::Worker {
+            self.has_called = false;
+            self.visiting_workers += 1;
+            // It counts as lingering, so that no other is called before it has looked.
+            self.lingering += 1;
+        }
+        self.visitors.push(visitor);
+    }
+
+    pub(super) fn sign_out(&mut self, token: usize) {
+        if let Some(place) = self.visitors.iter().rposition(|it| it.token == token) {
+            let role = self.visitors.remove(place).role;
+            self.visiting_workers -= usize::from(role == Role::Worker);
         }
     }
 
@@ -148,11 +167,10 @@ impl<I, O> MapState<I, O> {
 
     /// Whether to ask the pool for one more of its `workers`. If so, that is recorded.
     pub(super) fn calls_worker(&mut self, workers: usize) -> bool {
-        let is_worker = |visitor: &&Visitor| visitor.role == Role::Worker;
         let calls = !self.has_called
             && self.lingering == 0
             && self.has_work()
-            && self.visitors.iter().filter(is_worker).count() < workers;
+            && self.visiting_workers < workers;
         self.has_called |= calls;
         calls
     }

@@ -107,6 +107,7 @@ impl Options {
             shared,
             stop_timeout: self.stop_timeout.unwrap_or(threads::STOP_TIMEOUT),
             origin: Origin::current(),
+            iteration: queue::Iteration::default(),
         })
     }
 }
@@ -238,6 +239,7 @@ pub struct Prefetch<T> {
     shared: Arc<Shared<T>>,
     stop_timeout: Duration,
     origin: Origin,
+    iteration: queue::Iteration,
 }
 
 impl<T: Send + 'static> Prefetch<T> {
@@ -304,7 +306,8 @@ impl<T> Iterator for Prefetch<T> {
     type Item = Result<T>;
 
     fn next(&mut self) -> Option<Result<T>> {
-        queue::until_closed(self.get())
+        let result = (!self.iteration.is_over()).then(|| self.get())?;
+        self.iteration.pass_on(result)
     }
 }
 

@@ -88,7 +88,7 @@ impl<T> Channel<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_put(&self, lane: Lane, item: T) -> Result<(), T> {
         let gate = &*self.gate;
         // Counted first: either this put sees the end, or the consumers see that it is under way.
@@ -110,7 +110,7 @@ impl<T> Channel<T> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&self, item: T) -> Result<(), T> {
         if let Some(taken) = &self.taken
             && taken.fetch_add(1, SeqCst) >= self.gate.capacity
@@ -165,7 +165,7 @@ impl<T> Channel<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_get(&self, lane: Lane) -> Option<T> {
         let gate = &*self.gate;
         if gate.flags() & CANCELLED != 0 {

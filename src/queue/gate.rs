@@ -63,6 +63,8 @@ impl Gate {
         Self {
             capacity,
             cancel_on_failure,
+            room: Event::for_ring(capacity),
+            items: Event::for_ring(capacity),
             ..Self::default()
         }
     }

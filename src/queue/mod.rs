@@ -109,7 +109,10 @@ impl Options {
         let origin = Origin::current();
         Ok((
             Producer(End::join(&shared, &shared.producers, origin)),
-            Consumer(End::join(&shared, &shared.consumers, origin)),
+            Consumer(
+                End::join(&shared, &shared.consumers, origin),
+                Iteration::default(),
+            ),
         ))
     }
 }
@@ -240,9 +243,9 @@ impl<T> Drop for Producer<T> {
     }
 }
 
-/// The end that items come out of. As an iterator it gives each item, or an error in its place,
-/// and stops at the clean end.
-pub struct Consumer<T>(End<T>);
+/// The end that items come out of. As an iterator it stops at the clean end, or after it has given
+/// an error.
+pub struct Consumer<T>(End<T>, Iteration);
 
 impl<T> Consumer<T> {
     /// Waits for an item. After the last one it gives [`Status::Closed`], or the failure.
@@ -291,7 +294,10 @@ impl<T> Consumer<T> {
 impl<T> Clone for Consumer<T> {
     fn clone(&self) -> Self {
         let End { shared, origin, .. } = &self.0;
-        Self(End::join(shared, &shared.consumers, *origin))
+        Self(
+            End::join(shared, &shared.consumers, *origin),
+            Iteration::default(),
+        )
     }
 }
 
@@ -307,14 +313,32 @@ impl<T> Iterator for Consumer<T> {
     type Item = Result<T>;
 
     fn next(&mut self) -> Option<Result<T>> {
-        until_closed(self.get())
+        let result = (!self.1.is_over()).then(|| self.get())?;
+        self.1.pass_on(result)
     }
 }
 
-pub(crate) fn until_closed<T>(result: Result<T>) -> Option<Result<T>> {
-    match result {
-        Err(end) if end.status() == Status::Closed => None,
-        other => Some(other),
+/// Turns gets into an iterator's items. It stops after an error too, as the error would repeat, and
+/// a loop that skips errors would never end.
+#[derive(Default)]
+pub(crate) struct Iteration {
+    has_just_failed: bool,
+}
+
+impl Iteration {
+    pub(crate) fn is_over(&mut self) -> bool {
+        std::mem::take(&mut self.has_just_failed)
+    }
+
+    pub(crate) fn pass_on<T>(&mut self, result: Result<T>) -> Option<Result<T>> {
+        if result
+            .as_ref()
+            .is_err_and(|end| end.status() == Status::Closed)
+        {
+            return None;
+        }
+        self.has_just_failed = result.is_err();
+        Some(result)
     }
 }
 

@@ -41,6 +41,7 @@ pub(crate) struct Thread(Arc<Record>);
 #[derive(Default)]
 struct Record {
     name: String,
+    token: OnceLock<usize>,
     told_to_stop: OnceLock<Instant>,
     is_stuck: AtomicBool,
     is_finished: AtomicBool,
@@ -68,6 +69,7 @@ impl Thread {
         let listing = Listing::new(Kind::Thread, name, Arc::new(this.clone()));
         let own = this.clone();
         let handle = thread::spawn(name, thread::USER_STACK, move || {
+            own.0.token.get_or_init(current::token);
             current::run_as(own.clone(), || clean_up(body));
             join_finished(Deadline::Now);
             // In this order, a waiter finds the thread in the census or among the finished.
@@ -107,8 +109,9 @@ impl Thread {
         self.0.is_stuck.store(false, SeqCst);
     }
 
+    /// It holds in thread-local destructors too. Once a thread is joined, another may get its token.
     pub(crate) fn is_current(&self) -> bool {
-        current::thread().as_ref() == Some(self)
+        self.0.token.get() == Some(&current::token()) && !self.0.is_joined.load(SeqCst)
     }
 
     /// Waits until the thread is gone, and returns whether it is. It never waits for itself.

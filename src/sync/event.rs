@@ -27,6 +27,8 @@ pub struct Event {
     asleep: AtomicUsize,
     sleepers: Mutex<Sleepers>,
     wake: Condvar,
+    /// Spin-loop hints between looks, beyond the usual few.
+    patience: usize,
     /// Apart, as spinning threads write it and notifiers do not read it.
     spinning: CachePadded<Spinning>,
 }
@@ -56,6 +58,15 @@ impl Sleepers {
 }
 
 impl Event {
+    /// An event of a ring with so many slots. Each look at a ring takes a cache line from the thread
+    /// that is working on it, and a larger ring can do with fewer looks.
+    pub fn for_ring(slots: usize) -> Self {
+        Self {
+            patience: (slots / 16).min(48),
+            ..Self::default()
+        }
+    }
+
     #[inline]
     pub fn notify_one(&self) {
         if self.asleep.load(SeqCst) != 0 && self.mark_woken(1) {
@@ -130,7 +141,7 @@ impl Event {
         let mut last_advance = (None, spent);
         let is_ready = loop {
             if spent < SPIN {
-                (0..8).for_each(|_| std::hint::spin_loop());
+                (0..8 + self.patience).for_each(|_| std::hint::spin_loop());
             } else if !crowding::offer_core(start + spent) {
                 break ready();
             }

@@ -10,12 +10,12 @@ use loom::sync::atomic::fence;
 
 use super::{Mutex, lock};
 
-/// Runs `body` in every order of its threads that has up to two preemptions, or as many as
+/// Runs `body` in every order of its threads that has up to three preemptions, or as many as
 /// `LOOM_MAX_PREEMPTIONS` says.
 #[cfg(test)]
 pub fn check_orders(body: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(2);
+    builder.preemption_bound.get_or_insert(3);
     builder.check(body);
 }
 

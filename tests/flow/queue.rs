@@ -75,6 +75,11 @@ fn a_producer_that_panics_fails_the_queue() {
         assert_eq!(consumer.get().unwrap(), 1);
         assert_eq!(status(consumer.get()), Status::Failed);
         assert!(reader.join().is_err());
+        assert_eq!(
+            consumer.count(),
+            1,
+            "an iterator gives the error, and stops"
+        );
     });
 }
 

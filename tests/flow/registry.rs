@@ -127,3 +127,20 @@ fn a_thread_is_not_gone_until_its_thread_locals_are_and_they_cannot_hang_a_wait(
         batches.wait(PATIENTLY).unwrap();
     });
 }
+
+thread_local!(static OWN_HANDLE: std::cell::OnceCell<(Prefetch<()>, EntersOnDrop)> = Default::default());
+
+#[test]
+fn a_thread_local_may_drop_its_own_threads_owner() {
+    scenario(|| {
+        let (trap, (send, receive)) = (Trap::default(), std::sync::mpsc::channel());
+        let keep = move || OWN_HANDLE.with(|cell| drop(cell.set(receive.recv().unwrap())));
+        let options = prefetch::Options::new().stop_timeout(std::time::Duration::MAX);
+        let batches = options
+            .start(Source::new(std::iter::once_with(keep)))
+            .unwrap();
+        assert!(send.send((batches, EntersOnDrop(trap.clone()))).is_ok());
+        trap.entered.wait();
+        trap.exit.open();
+    });
+}
