@@ -142,7 +142,7 @@ impl Event {
         let is_ready = loop {
             if spent < SPIN {
                 (0..8 + self.patience).for_each(|_| std::hint::spin_loop());
-            } else if !crowding::offer_core(start + spent) {
+            } else if !crowding::offer_core() {
                 break ready();
             }
             spent = start.elapsed();
