@@ -163,6 +163,14 @@ def test_a_failure_comes_after_the_items_of_a_full_queue():
         assert caught.value is error
 
 
+def test_a_failure_that_comes_too_late_is_not_lost():
+    q, error = unhang.Queue(), KeyError("shard 7")
+    q.close()
+    with pytest.raises(unhang.Closed) as caught:
+        q.fail(error)
+    assert caught.value.__cause__ is error
+
+
 def test_failing_with_stop_iteration_is_not_an_end():
     q = unhang.Queue()
     q.fail(StopIteration())

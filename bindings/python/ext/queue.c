@@ -48,6 +48,7 @@ static void finish_task(Queue* self) {
 }
 
 static PyObject* refuse(unhang_status status, PyObject* timeout_error) {
+  if (status == UNHANG_CLOSED) return unhang_py_raise_named("Closed", "the queue is closed");
   if (status != UNHANG_TIMEOUT) return unhang_py_raise(status);
   PyErr_SetNone(timeout_error);
   return NULL;

@@ -71,7 +71,10 @@ class Queue(_Base[T]):
         if isinstance(error, StopIteration):
             cause, error = error, RuntimeError("the queue's producer raised StopIteration")
             error.__cause__ = cause
-        self._fail(error)
+        try:
+            self._fail(error)
+        except Closed:
+            raise Closed("the queue was closed first, so no consumer gets this error") from error
 
     def stats(self) -> Stats:
         return Stats(*self._stats())
