@@ -132,8 +132,8 @@ pub unsafe extern "C" fn unhang_census_new(census: *mut *mut unhang_census) -> u
 /// How many objects the census lists. NULL gives 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_census_count(census: *const unhang_census) -> usize {
-    // SAFETY: the caller's pointer is NULL or valid.
     call_or(0, || {
+        // SAFETY: the caller's pointer is NULL or valid.
         Ok(unsafe { pointers::handle(census, "census") }?.0.len())
     })
 }

@@ -190,7 +190,7 @@ pub(crate) fn still_running(mut threads: Vec<Thread>) -> Result<()> {
     let message = match threads.len() {
         0 => return Ok(()),
         1 => format!("thread {names} is still in user code"),
-        ..=MOST_NAMED => format!("threads {names} are still in user code"),
+        2..=MOST_NAMED => format!("threads {names} are still in user code"),
         all => format!("{all} threads are still in user code, among them {names}"),
     };
     Err(Error::new(Status::Timeout, message))

@@ -127,9 +127,10 @@ fn a_pool_follows_its_model() {
                 ..70 => {
                     let (item, ran, fails) = (ledger.item(id), ran.clone(), rng.u8(..5) == 0);
                     let submitted = pool.submit(move || {
+                        let item = item;
                         ran.lock().unwrap().push(id);
                         (!fails)
-                            .then_some((&item).0)
+                            .then_some(item.0)
                             .ok_or(Error::failed("on purpose"))
                     });
                     assert_eq!(submitted.as_ref().err().map(Error::status), refusal);
