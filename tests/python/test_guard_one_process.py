@@ -1,5 +1,6 @@
 """The Python guard in one process: which hooks run, what is printed, and the exit status."""
 
+import gzip
 import inspect
 import math
 import pickle
@@ -114,6 +115,20 @@ def test_the_deadline_outlasts_the_script_and_prints_stacks(tmp_path, stuck, sho
     ended = run_alone(tmp_path, source)
     assert (ended.status, ended.out) == (1, "buffered\n")
     assert re.search(rf"ValueError: first.*{shown}.*in stuck_here", ended.err, re.S)
+
+
+def test_a_clean_that_fails_at_exit_sets_the_status_and_loses_no_output(tmp_path):
+    source = """
+        import gzip, unhang
+        plain, log = open("plain", "w"), gzip.open("log.gz", "wt")
+        plain.write("last words"), log.write("whole"), print("buffered")
+        unhang.guard(clean=lambda: 1 / 0)
+    """
+    ended = run_alone(tmp_path, source)
+    assert ended[:2] == (1, "buffered\n")
+    assert ended.err.count(TRACEBACK) == 1
+    assert (tmp_path / "plain").read_text() == "last words"
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"whole"
 
 
 def test_a_stall_report_does_not_read_stacks_without_the_gil(tmp_path):

@@ -28,12 +28,17 @@ def flush() -> None:
 
 
 def exit_without_shutdown(status: int) -> NoReturn:
-    """Ends the process, keeping what the interpreter's shutdown would have flushed."""
+    """Ends the process, closing the files that the interpreter's shutdown would have closed."""
     flush()
-    buffered = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    for file in [item for item in gc.get_objects() if type(item) in buffered]:
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    files = [item for item in objects if type(item) in kinds]
+    # Text lies on a compressor, which lies on a buffer, which lies on a descriptor.
+    layers = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2}
+    for file in sorted(files, key=lambda file: layers.get(type(file), 1)):
         with contextlib.suppress(Exception):
-            file.flush()
+            if not isinstance(file, io.RawIOBase) and file.writable():
+                file.close()
     exit_at_once(status)
 
 

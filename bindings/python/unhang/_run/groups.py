@@ -92,23 +92,22 @@ def wrap(on_group: Callable[[], None], before_destroy: Callable[[], None]) -> Ca
             on_group()
 
         def destroy_now(group: Any) -> None:
-            from unhang.torch._guard_probe import groups_lock
+            from unhang.torch._guard import destroying
 
-            with groups_lock:
+            with destroying():
                 before_destroy()
                 real_destroy(group)
 
         @functools.wraps(real_destroy)
         def destroy_process_group(group: Any = None) -> None:
             global _pending
-            if _guard_errors.is_success(sys.exc_info()[1]) or not c10d.is_initialized():
-                if c10d.is_initialized():
-                    wait_for_destroy()
+            if not c10d.is_initialized():
+                real_destroy(group)  # for its error
+                return
+            if _guard_errors.is_success(sys.exc_info()[1]):
                 with _guard.label("destroy_process_group"):
-                    if c10d.is_initialized():
-                        destroy_now(group)
-                    else:
-                        real_destroy(group)  # for its error
+                    wait_for_destroy()
+                    destroy_now(group)
                 return
             destroy: Callable[[], object] = functools.partial(destroy_now, group)
             if group is None or group is c10d.GroupMember.WORLD:

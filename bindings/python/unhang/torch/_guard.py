@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -14,15 +15,31 @@ from unhang._guard import Guard, open_guards
 if dist.is_available():
     from unhang.torch import _guard_probe, _guard_store
 
+_HOST = ("gloo", "mpi", "fake")
+
 
 def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def destroy_groups() -> None:
-    if has_group():
-        with _guard_probe.groups_lock:
-            dist.destroy_process_group()
+def _backends() -> list[Any]:
+    """Of every group, in the order in which torch shuts them down."""
+    names = dist.distributed_c10d._world.pg_names
+    groups = sorted(names, key=names.__getitem__, reverse=True)
+    found = [group._get_backend(device) for group in groups for device in group._device_types]
+    return list({id(backend): backend for backend in found}.values())
+
+
+@contextlib.contextmanager
+def destroying() -> Iterator[None]:
+    """Gloo's destructor waits for pending work. Reached through a group, torch 2.6 runs it with the
+    GIL held; reached through the backend, without. So the backends are the last to go."""
+    with _guard_probe.groups_lock:
+        backends = _backends()
+        try:
+            yield
+        finally:
+            del backends
 
 
 def abort_groups() -> None:
@@ -32,14 +49,7 @@ def abort_groups() -> None:
     """
     if not has_group():
         return
-    names = dist.distributed_c10d._world.pg_names
-    backends: list[Any] = [
-        group._get_backend(device)
-        for group in sorted(names, key=names.__getitem__, reverse=True)
-        for device in group._device_types
-        if device.type != "cpu"
-    ]
-    backends = [b for b in backends if hasattr(b, "abort") and b.name().lower() != "gloo"]
+    backends = [b for b in _backends() if hasattr(b, "abort") and b.name().lower() not in _HOST]
     with contextlib.ExitStack() as stack:
         # One NCCL group call round them all: aborted singly, communicators can wait for each other.
         if nccl := next((b for b in backends if hasattr(b, "_group_start")), None):
@@ -74,7 +84,8 @@ class TorchGuard(Guard):
     def _destroy(self) -> None:
         outer = [g for g in open_guards() if isinstance(g, TorchGuard) and g is not self]
         if has_group() and not any(g._owned and g._owned() is dist.group.WORLD for g in outer):
-            destroy_groups()
+            with destroying():
+                dist.destroy_process_group()
 
 
 def guard(**options: Any) -> Guard:
