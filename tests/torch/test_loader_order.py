@@ -112,6 +112,23 @@ def test_collation_is_the_stock_loaders_without_shared_memory():
     assert_same(list(DataLoader(dataset, 3, num_workers=2, collate_fn=wrapped)), expected)
 
 
+def test_a_tensor_dataset_is_gathered_as_it_would_be_stacked():
+    rows = torch.arange(24).view(6, 2, 2)
+    for tensors in ([rows.half(), rows[:, 0, 0].clone()], [rows.mT], [rows.to(torch.uint16)]):
+        dataset = data.TensorDataset(*tensors)
+        options = {"batch_sampler": [[5, 0, 0], [-1, 2], [numpy.int64(1)], (3, 4)]}
+        expected = list(data.DataLoader(dataset, **options))
+        assert_same(list(DataLoader(dataset, num_workers=2, **options)), expected)
+    with pytest.raises(IndexError, match="index 6 is out of bounds"):
+        list(DataLoader(data.TensorDataset(rows), batch_sampler=[[0, 6]]))
+
+
+def test_workers_that_took_turns_at_quick_samples_still_load_slow_ones_together():
+    together = threading.Barrier(3)
+    dataset = Calls(230, lambda i: (i >= 200 and together.wait(30), i)[1])
+    assert plain(DataLoader(dataset, num_workers=3)) == [[index] for index in range(230)]
+
+
 def test_getitems_gets_whole_batches_even_through_a_subset():
     class Together(Calls):
         def __getitems__(self, indices):

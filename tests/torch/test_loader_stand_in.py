@@ -28,7 +28,7 @@ JOB = """
         stand_in.assert_clean()
         print(check.__name__)
 
-    loader = DataLoader(checks.images(64), 4, num_workers=2, device="cuda")
+    loader = DataLoader(list(checks.images(64)), 4, num_workers=2, device="cuda")
     list(loader)
     warm = stand_in.count("allocations")
     stack, stacked_into = torch.stack, []

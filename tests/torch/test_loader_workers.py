@@ -108,6 +108,22 @@ def test_workers_are_set_up_once_an_epoch_unless_they_persist(persistent):
     assert list(loader) == list(range(6))
 
 
+def test_a_second_pass_never_cuts_the_first_short_in_silence():
+    loader = DataLoader(range(9), None, num_workers=2, persistent_workers=True)
+    assert list(zip(loader, loader, strict=True)) == [(index, index) for index in range(9)]
+    loader = DataLoader(Sharded(9), None, num_workers=2, persistent_workers=True)
+    first, second = iter(loader), iter(loader)
+    with pytest.raises(RuntimeError, match="a newer one has taken its workers"):
+        next(first)
+    assert list(second) == list(range(9))
+    unfinished = iter(loader)
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(RuntimeError, match="a state was loaded"):
+        next(unfinished)
+    loader.cycle = loader
+    assert list(loader) == list(range(9))
+
+
 def test_workers_that_agree_on_a_global_shuffle_lose_nothing():
     for _ in range(20):
         assert sorted(DataLoader(ShuffledGlobally(), None, num_workers=4)) == list(range(23))

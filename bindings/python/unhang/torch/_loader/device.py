@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import functools
 import math
+import operator
 import os
 import threading
 from collections.abc import Callable, Mapping, MutableMapping
@@ -23,11 +24,13 @@ import torch
 import unhang
 import unhang.cuda
 
+from .collate import Rows, is_plain
 from .crew import NAME
 
 _ALIGNMENT = 256
 _SPARE_SLOTS = 2  # for batches whose copy out of the slot is still queued on the trainer's stream
 _GROWTH = 1.5
+_TRAITS = operator.attrgetter("dtype", "requires_grad", "is_cpu")
 
 
 def resolve(device: torch.device) -> torch.device:
@@ -54,8 +57,10 @@ def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 class _Field:
     """Stands in a batch for a tensor that travels in the slot."""
 
-    def __init__(self, source: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
-        self.source = source  # a tensor, or a list of them to stack
+    def __init__(
+        self, fill: Callable[..., object], dtype: torch.dtype, shape: tuple[int, ...]
+    ) -> None:
+        self.fill = fill  # writes the tensor to `out`
         self.dtype = dtype
         self.shape = shape
         self.nbytes = math.prod(shape) * dtype.itemsize
@@ -65,28 +70,35 @@ class _Field:
         return flat[self.offset : self.offset + self.nbytes].view(self.dtype).view(self.shape)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
-        and tensor.numel() > 0
-    )
-
-
 def _stack_later(samples: Any, *, collate_fn_map: Any) -> Any:
     first = samples[0]
-    alike = all(
-        isinstance(sample, torch.Tensor)
-        and _is_plain(sample)
-        and sample.dtype == first.dtype
-        and sample.shape == first.shape
-        for sample in samples
-    )
-    if not alike:
+    # Shapes are left to `torch.stack`, which checks them without the GIL.
+    alike = is_plain(first) and set(map(type, samples)) == {torch.Tensor}
+    if not alike or set(map(_TRAITS, samples)) != {_TRAITS(first)}:
         return stock.collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
-    return _Field(samples, first.dtype, (len(samples), *first.shape))
+    fill = functools.partial(torch.stack, samples)
+    return _Field(fill, first.dtype, (len(samples), *first.shape))
+
+
+def _outline(collate: Callable[[Any], Any], samples: Any) -> Any:
+    """The batch, with fields for the tensors that can be made right in the slot."""
+    if type(samples) is Rows:
+        return [
+            _Field(
+                functools.partial(torch.index_select, tensor, 0, samples.index),
+                tensor.dtype,
+                (len(samples.index), *tensor.shape[1:]),
+            )
+            for tensor in samples.tensors
+        ]
+    if collate is default_collate:
+        rules = {**stock.default_collate_fn_map, torch.Tensor: _stack_later}
+        return stock.collate(samples, collate_fn_map=rules)
+    return collate(samples)
+
+
+def _copy(tensor: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(tensor)
 
 
 def _replace(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -136,33 +148,27 @@ class Stage:
 
     def pack(self, collate: Callable[[Any], Any], samples: Any) -> tuple[Any, Any]:
         """On a worker: gives the batch with fields for tensors, and the slot that is on its way."""
-        if collate is default_collate:
-            rules = {**stock.default_collate_fn_map, torch.Tensor: _stack_later}
-            collate = functools.partial(stock.collate, collate_fn_map=rules)
         fields: list[_Field] = []
 
         def enlist(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
-                if not _is_plain(leaf):
+                if not is_plain(leaf):
                     return leaf
-                leaf = _Field(leaf, leaf.dtype, tuple(leaf.shape))
+                leaf = _Field(functools.partial(_copy, leaf), leaf.dtype, tuple(leaf.shape))
             if fields:
                 leaf.offset = -(-(fields[-1].offset + fields[-1].nbytes) // _ALIGNMENT) * _ALIGNMENT
             fields.append(leaf)
             return leaf
 
-        outline = _replace(collate(samples), enlist)
+        outline = _replace(_outline(collate, samples), enlist)
         if not fields:
             return outline, None
         nbytes = fields[-1].offset + fields[-1].nbytes
         with self._acquire(nbytes) as slot:
             flat = from_dlpack(slot.view("uint8", (nbytes,)))
             for field in fields:
-                if isinstance(field.source, torch.Tensor):
-                    field.within(flat).copy_(field.source)
-                else:
-                    torch.stack(field.source, out=field.within(flat))
-                field.source = None
+                field.fill(out=field.within(flat))
+                del field.fill  # and with it the samples
             return outline, slot.send(nbytes)
 
     def _acquire(self, nbytes: int) -> Any:

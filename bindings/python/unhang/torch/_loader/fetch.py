@@ -8,10 +8,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from torch.utils.data import Subset
+from torch.utils.data import Subset, TensorDataset
 
 import unhang
 
+from .collate import rows_of
+from .turns import Turns
 from .worker import Worker, current, plain_index
 
 # Takes a worker's collate function and its samples, and gives what travels to the trainer.
@@ -49,41 +51,52 @@ def _shown(index: Any) -> str:
 
 
 def indexed_fetcher(
-    key: tuple[int, int], batched: bool, pack: Pack
+    key: tuple[int, int], batched: bool, pack: Pack, workers: int
 ) -> Callable[[tuple[int, Any]], tuple[int, Any]]:
     """A function from (batch number, indices) to (batch number, batch or Failure)."""
 
-    cancelled = unhang.cancelled
+    turns = Turns() if workers > 1 else None
 
     def fetch(task: tuple[int, Any]) -> tuple[int, Any]:
         number, indices = task
         worker = current.worker
         assert worker is not None
-        dataset, threaded = worker.dataset, worker.info is not None
+        dataset = worker.dataset
         worker.key, worker.index, worker.generator = key, indices, None
         culprit = "the dataset, at index"
         try:
             if not batched:
                 samples = dataset[indices]
+            elif type(dataset) is TensorDataset and (
+                rows := rows_of(dataset, worker.collate, indices)
+            ):
+                samples = rows
             elif _reads_whole_batches(dataset):
                 culprit = "the dataset, at one of the indices"
                 samples = dataset.__getitems__(indices)
+            elif turns is not None and type(indices) is list:
+                samples = turns.load(_load_each, worker, indices)
             else:
-                samples = []
-                for index in indices:
-                    if threaded and cancelled():
-                        return number, None
-                    worker.index, worker.generator = index, None
-                    samples.append(dataset[index])
+                samples = _load_each(worker, indices)
             worker.index, worker.generator = indices, None
             culprit = "collate_fn, for the indices"
             return number, pack(worker.collate, samples)
         except BaseException as error:
-            if not threaded and isinstance(error, KeyboardInterrupt):
+            if worker.info is None and isinstance(error, KeyboardInterrupt):
                 raise
             return number, Failure(error, f"by {culprit} {_shown(worker.index)} (batch {number})")
 
     return fetch
+
+
+def _load_each(worker: Worker, indices: Any) -> list[Any]:
+    dataset, cancelled, samples = worker.dataset, unhang.cancelled, []
+    for index in indices:
+        if cancelled():
+            raise unhang.Cancelled("the loader was stopped in the middle of a batch")
+        worker.index, worker.generator = index, None
+        samples.append(dataset[index])
+    return samples
 
 
 def _reads_whole_batches(dataset: Any) -> bool:

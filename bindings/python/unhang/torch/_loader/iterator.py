@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 import torch
+import unhang
 
 from .collate import collate_on_host
 from .crew import Crew, stop_maps
@@ -59,6 +60,7 @@ class LoaderIterator(Iterator[Any]):
         self._crew: Crew | None = None
         self._stage: Stage | None = None
         self._closed = False
+        self._cut_short_because = ""
         self._loader = loader
         self._pid = os.getpid()
         self._first_batch_at = 0.0
@@ -92,7 +94,7 @@ class LoaderIterator(Iterator[Any]):
             if self._crew:
                 return ThreadedStreamed(position, key, readers, self._crew, loader)
             return InlineStreamed(position, key, readers[0], history.stream)
-        fetch = indexed_fetcher(key, loader.batch_sampler is not None, pack)
+        fetch = indexed_fetcher(key, loader.batch_sampler is not None, pack, loader.num_workers)
         if self._crew:
             return ThreadedIndexed(order, position, fetch, self._crew, loader)
         return InlineIndexed(order, position, fetch, workers[0])
@@ -119,14 +121,14 @@ class LoaderIterator(Iterator[Any]):
     def __next__(self) -> Any:
         asked = perf_counter()
         if self._closed:
-            raise StopIteration
+            raise self._ending()
         epoch = self._epoch or self._begin()
         stage = self._stage
         batch = epoch.next()
         if batch is END:
             self._position.finished = not self._closed
             self.close()
-            raise StopIteration
+            raise self._ending()
         if type(batch) is Failure:
             batch.throw()
         if stage is not None:
@@ -146,6 +148,19 @@ class LoaderIterator(Iterator[Any]):
     def close(self) -> None:
         """Stops the read-ahead. The loader's state stays at the next batch not yet consumed."""
         stop_maps(self._let_go())
+
+    def _cut_short(self, why: str) -> None:
+        if not self._closed:
+            self._cut_short_because = why
+            self.close()
+
+    def _ending(self) -> Exception:
+        if not self._cut_short_because:
+            return StopIteration()
+        return unhang.Cancelled(
+            f"this pass over the DataLoader has ended early, because {self._cut_short_because}: "
+            "iterate the loader again"
+        )
 
     def _let_go(self) -> list[Any]:
         self._closed = True

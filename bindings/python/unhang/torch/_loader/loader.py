@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import os
 import sys
@@ -9,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from torch.utils.data import Dataset, IterDataPipe, Sampler
+from torch.utils.data import Dataset, IterableDataset, IterDataPipe, Sampler
 
 import torch
 
@@ -126,8 +127,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """More threads than cores is no mistake when they wait for storage."""
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
-        if self.persistent_workers:
-            self._close_passes()
+        if self.persistent_workers and isinstance(self.dataset, IterableDataset):
+            self._end_passes("a newer one has taken its workers")
         self._history.choose_generators()
         # A resumed epoch begins at its first batch: Lightning calls `set_epoch` after `iter`.
         iterator = LoaderIterator(self, lazy=self._history.loaded is not None)
@@ -155,20 +156,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         # Lightning never asks for the batch after an epoch's last, and resumes at the next epoch.
         caller = sys._getframe(1).f_globals.get("__name__", "")
         self._history.load(self, state_dict, strict, caller.endswith(".utilities.combined_loader"))
-        self._dismiss()
+        self._dismiss("a state was loaded")
 
     def close(self) -> None:
         """Stops every thread and frees the pinned slots. The loader can be iterated again."""
-        self._dismiss()
+        self._dismiss("the loader was closed")
         self._idle_stage = None
 
-    def _close_passes(self) -> None:
+    def _end_passes(self, why: str) -> None:
         for iterator in list(self._passes):
-            iterator.close()
+            iterator._cut_short(why)
 
-    def _dismiss(self) -> None:
+    def _dismiss(self, why: str) -> None:
         crew, self._crew = self._crew, None
-        self._close_passes()
+        self._end_passes(why)
         if crew is not None:
             crew.close()
 
@@ -180,7 +181,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return self._crew
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_crew": None, "_idle_stage": None, "_passes": None}
+        unshared = {"_crew": None, "_idle_stage": None, "_passes": None}
+        return vars(self) | unshared | {"_history": copy.deepcopy(self._history)}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, _passes=weakref.WeakSet())
