@@ -8,6 +8,8 @@ FUZZ_SECONDS ?= 180
 export PATH := $(CURDIR)/build/tools/bin:$(PATH):/usr/sbin
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
 export PYTHON TEXT
+# Without it, every import of torch in a test may compile it again.
+unexport PYTHONDONTWRITEBYTECODE
 
 MAIN := build/env/main/bin
 PYTEST := -m pytest --quiet -p no:cacheprovider

@@ -14,7 +14,7 @@ HERE = Path(__file__).resolve().parent
 COSTS = [
     ("Guard: step, from C", "ns"),
     ("Idle guard: threads", "threads"),
-    ("Idle guard: memory", "KiB"),
+    ("Idle guard: memory, but for shared code", "KiB"),
     ("Idle guard: CPU", "% of a core"),
 ]
 

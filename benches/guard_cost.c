@@ -27,7 +27,7 @@ static long status_field(const char* name) {
 int main(int argc, char** argv) {
   if (argc != 3) return 2;
   const long steps = atol(argv[1]), threads = status_field("Threads:"),
-             memory = status_field("VmRSS:");
+             memory = status_field("RssAnon:");
   const double idle = atof(argv[2]);
   unhang_guard* guard;
   if (unhang_guard_new(NULL, &guard) || unhang_guard_lifeline(guard, 30000)) return 1;
@@ -43,6 +43,6 @@ int main(int argc, char** argv) {
   usleep(idle * 1e6);
   const double share = (seconds(CLOCK_PROCESS_CPUTIME_ID) - start) / idle * 100;
   printf("%f %ld %ld %f\n", step_ns, status_field("Threads:") - threads,
-         status_field("VmRSS:") - memory, share);
+         status_field("RssAnon:") - memory, share);
   return unhang_guard_finish(guard);
 }

@@ -63,7 +63,7 @@ pub struct unhang_probe {
     /// How many collectives this rank has started. A change counts as a step for the stall report.
     pub collectives: i64,
     /// A finished rank for which this one is waiting in a collective. The job fails as uneven input
-    /// if that holds for 3 s, with an unchanged count that is above the finished rank's.
+    /// if that holds for 3 s, with an unchanged count that is above every finished rank's.
     pub waiting_for: i64,
 }
 

@@ -42,7 +42,8 @@ impl Guard {
         }
         let outer = job::active().and_then(|job| {
             let state = job.lock();
-            (!state.machine.is_failing())
+            // A failure that has left no guard yet is news to the trainer, and this is no retry.
+            (!state.machine.is_failing() || state.members.iter().all(|member| !member.has_left()))
                 .then(|| (state.limits, state.rank.clone(), state.members.clone()))
         });
         let settings = Settings::new(

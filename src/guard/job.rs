@@ -1,5 +1,6 @@
 //! The process's one guarded job: its lock, its thread, and how it starts and ends.
 
+use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -16,7 +17,8 @@ use super::{STEPS, leaving};
 use crate::lifeline::{Board, Lifeline, NetworkOptions};
 use crate::os::fork::PerProcess;
 use crate::os::poll::{Poll, Waker};
-use crate::os::{process, signals, thread};
+use crate::os::thread::{self, BlockedSignals};
+use crate::os::{process, signals};
 use crate::rank::Rank;
 use crate::{Deadline, Error, Result, Status};
 
@@ -42,14 +44,45 @@ pub struct Job {
     driver: Mutex<Option<(JoinHandle<()>, Arc<Waker>)>>,
 }
 
+/// A lock, held with signals blocked: a handler that calls `exit` would come back for it.
+pub struct Locked<'a, T> {
+    guard: MutexGuard<'a, T>,
+    _blocked: BlockedSignals,
+}
+
+impl<'a, T> Locked<'a, T> {
+    fn new(mutex: &'a Mutex<T>) -> Self {
+        let _blocked = BlockedSignals::asynchronous();
+        Self {
+            guard: lock(mutex),
+            _blocked,
+        }
+    }
+}
+
+impl<T> Deref for Locked<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.guard
+    }
+}
+
+impl<T> DerefMut for Locked<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard
+    }
+}
+
 pub fn active() -> Option<Arc<Job>> {
-    lock(&PROCESS.get().active).clone()
+    Locked::new(&PROCESS.get().active).clone()
 }
 
 /// Adds `member` to the active job, or to a new one.
 pub fn join(member: &Arc<Member>, settings: &Settings) -> Result<Arc<Job>> {
-    let _changeover = lock(&PROCESS.get().changeover);
+    let _changeover = Locked::new(&PROCESS.get().changeover);
     let job = active().map_or_else(|| Job::start(settings), Ok)?;
+    process::on_exit_first(leaving::at_start_of_exit);
     job.update(|state| {
         state.members.push(Arc::clone(member));
         state.limits = settings.limits;
@@ -95,7 +128,7 @@ impl Job {
         let mut poll = Poll::default();
         loop {
             waker.reset();
-            let mut state = self.lock();
+            let mut state = lock(&self.state);
             // After a bug of ours the lifeline must stay open, or the others would take us for lost.
             let turn = catch_unwind(AssertUnwindSafe(|| state.turn(&mut poll)));
             let until = turn.unwrap_or_else(|_| {
@@ -113,8 +146,8 @@ impl Job {
         }
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+    pub fn lock(&self) -> Locked<'_, State> {
+        Locked::new(&self.state)
     }
 
     /// Changes the state, and lets everything follow from the change before it returns.
@@ -122,11 +155,10 @@ impl Job {
         let mut state = self.lock();
         let result = change(&mut state);
         state.drive(Event::Tick);
-        drop(state);
-        self.changed.notify_all();
         lock(&self.driver)
             .iter()
             .for_each(|(_, waker)| waker.wake());
+        self.changed.notify_all();
         result
     }
 
@@ -136,7 +168,7 @@ impl Job {
         deadline: Deadline,
         is_done: impl Fn(&State) -> bool,
     ) -> MutexGuard<'_, State> {
-        wait_until(&self.changed, self.lock(), deadline, |state| {
+        wait_until(&self.changed, lock(&self.state), deadline, |state| {
             state.machine.is_over() || is_done(state)
         })
     }
@@ -223,7 +255,8 @@ impl Job {
         };
         if self.update(|state| {
             let keeps = !state.machine.is_running()
-                || (state.connection.lifeline.is_some() && is_unchanged(state));
+                || (is_unchanged(state)
+                    && (state.connection.lifeline.is_some() || rank.world_size == Some(1)));
             if !keeps {
                 state.leave_lifeline();
             }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::cause::EXIT_FAILED;
 use super::job::{self, ERRAND_PATIENCE, Job};
 use super::machine::{Action, Event};
-use super::member::Member;
+use super::member::{Member, OpenSection};
 use super::options::Failure;
 use super::section::{Protection, Section};
 use super::state::State;
@@ -18,8 +18,11 @@ impl Job {
     pub fn finish(self: &Arc<Self>, member: &Arc<Member>) -> Result<()> {
         let is_last = self.lock().open_members().next().is_none();
         if is_last {
-            self.wait_for_sections();
+            self.update(end_own_sections);
+            self.wait_for_sections(None);
             self.probe_now();
+        } else if member.clean.is_pending() {
+            self.wait_for_sections(Some(member.entered));
         }
         let may_clean = self.update(|state| {
             if is_last {
@@ -165,16 +168,26 @@ impl Job {
     }
 
     /// A save that is still in flight must end before the group that it uses.
-    fn wait_for_sections(&self) {
-        let longest = self.update(|state| {
-            end_own_sections(state);
-            state.sections.iter().map(|section| section.limit).max()
-        });
-        drop(
-            self.wait(longest.map_or(Deadline::Now, Deadline::after), |state| {
-                state.sections.is_empty() || state.machine.is_failing()
-            }),
-        );
+    fn wait_for_sections(&self, opened_since: Option<Instant>) {
+        let (now, thread) = (Instant::now(), Some(process::thread_id()));
+        // Not those that open later, or a thread that saves again and again could keep us for ever.
+        let is_awaited = |section: &OpenSection| {
+            section.thread != thread
+                && opened_since <= Some(section.opened)
+                && section.opened <= now
+        };
+        let is_over =
+            |state: &State| state.machine.is_failing() || !state.sections.iter().any(is_awaited);
+        let patience = self.lock().limits.protect;
+        let state = self.wait(Deadline::after(patience), is_over);
+        if !is_over(&state) && !state.machine.is_over() {
+            state.reporter.say(&format!(
+                "rank {} has finished, and still waits for a protected section to end",
+                state.rank.rank
+            ));
+        }
+        drop(state);
+        drop(self.wait(Deadline::Never, is_over));
     }
 }
 
@@ -182,6 +195,13 @@ impl Job {
 fn end_own_sections(state: &mut State) {
     let thread = Some(process::thread_id());
     state.sections.retain(|section| section.thread != thread);
+}
+
+/// A failure must be known before a handler can hang. Success waits, as a handler may yet save.
+pub fn at_start_of_exit(status: i32) {
+    if status != 0 {
+        at_exit(status);
+    }
 }
 
 /// `exit(0)` inside a guard is success, and any other status is failure.

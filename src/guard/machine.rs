@@ -150,6 +150,17 @@ impl Machine {
         actions
     }
 
+    /// Leaves a time in which the whole process did not run out of the clock on `clean`.
+    pub fn excuse(&mut self, pause: Duration) {
+        if let Phase::Cleaning {
+            all_finished: Some(since),
+            ..
+        } = &mut self.phase
+        {
+            *since += pause;
+        }
+    }
+
     fn failing(&self) -> Option<&Failing> {
         if let Phase::Failing(failing) = &self.phase {
             Some(failing)
@@ -182,7 +193,9 @@ impl Machine {
 
     /// For how long after the failure this rank asks the others not to exit.
     pub fn hold(&self, view: &View, limits: &Limits, now: Instant) -> Option<Duration> {
-        let failing = self.failing()?;
+        let Some(failing) = self.failing() else {
+            return view.held_here;
+        };
         let chance_to_save = match failing.chance_end(limits) {
             _ if !view.has_save_to_make || failing.expired => None,
             Deadline::At(end) => (now < end).then(|| end - failing.since),

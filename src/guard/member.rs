@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::lane::lock;
 use super::options::{Hook, Options, Probe};
@@ -48,6 +48,7 @@ pub struct Member {
     pub probe: Option<Arc<dyn Fn() -> Probe + Send + Sync>>,
     /// `None` under `UNHANG_DISABLE`.
     pub settings: Option<Settings>,
+    pub entered: Instant,
     has_left: AtomicBool,
 }
 
@@ -69,6 +70,7 @@ impl Member {
             flush,
             probe,
             settings,
+            entered: Instant::now(),
             has_left: false.into(),
         }
     }
@@ -99,6 +101,7 @@ impl Member {
 
 pub struct OpenSection {
     pub id: u64,
+    pub opened: Instant,
     /// It holds the exit until this long after the failure.
     pub limit: Duration,
     pub is_collective: bool,

@@ -10,6 +10,9 @@ use super::steps::Steps;
 use crate::Deadline;
 use crate::lifeline::{Board, Fact, RankSet, StopRound, Verdict};
 
+/// The count with which a rank takes its answer back.
+const GONE_ON: u64 = u64::MAX;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Ruling {
     #[default]
@@ -70,7 +73,7 @@ impl Preemption {
         let round = board.stop.as_ref()?;
         if rank == 0 && round.verdict.is_none() {
             let verdict = match round.answered.covers(world_size) {
-                _ if !board.finished.is_empty() => Some(Verdict::GoOn),
+                _ if !board.finished.is_empty() || round.highest == GONE_ON => Some(Verdict::GoOn),
                 true => Some(Verdict::StopAt(round.highest.saturating_add(1))),
                 false => (waited >= patience).then_some(Verdict::GoOn),
             };
@@ -87,6 +90,15 @@ impl Preemption {
             None if waited < patience.saturating_mul(2) && !board.gone.contains(0) => return None,
             _ => Ruling::GoOn,
         };
+        if round.verdict.is_none() {
+            // Rank 0 may only be paused, and must not name a step that this rank is about to pass.
+            board.post(Fact::Stop(StopRound {
+                number,
+                highest: GONE_ON,
+                ..StopRound::default()
+            }));
+        }
+        let round = board.stop.as_ref()?;
         let signal = self.signal.take();
         match self.ruling {
             Ruling::StopAt(step) if before != self.ruling && rank == 0 => {

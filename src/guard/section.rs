@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::job::{self, Job};
 use super::member::OpenSection;
@@ -44,6 +44,7 @@ impl Section {
             let limit = protection.limit.unwrap_or(state.limits.protect);
             state.sections.push(OpenSection {
                 id,
+                opened: Instant::now(),
                 limit,
                 is_collective: protection.is_collective,
                 thread,

@@ -36,6 +36,11 @@ impl Activity {
         }
     }
 
+    /// Leaves out a time in which the whole process did not run.
+    pub fn excuse(&mut self, pause: Duration, now: Instant) {
+        self.since = now.min(self.since + pause);
+    }
+
     /// `None` until it has advanced at all.
     pub fn idle_since(&self) -> Option<Instant> {
         (self.counts != (0, 0)).then_some(self.since)
@@ -185,10 +190,7 @@ fn describe(answers: &BTreeMap<u32, Position>, board: &Board) -> (String, RankSe
     let absent = board.joined.without(&answers.keys().copied().collect());
     let absences = [
         (absent.without(&board.gone), "no answer"),
-        (
-            absent.without(&absent.without(&board.gone)),
-            "finished and gone",
-        ),
+        (absent.among(&board.gone), "finished and gone"),
     ];
     let mut parts: Vec<_> = absences
         .iter()

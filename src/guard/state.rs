@@ -18,7 +18,7 @@ use super::reporter::Reporter;
 use super::settings::Settings;
 use super::watch::Watch;
 use super::watchdog::Watchdog;
-use crate::lifeline::{Board, Cause, CauseKind, Fact, Position, RankSet};
+use crate::lifeline::{Board, Cause, CauseKind, Fact, Lifeline, Position, RankSet};
 use crate::os::poll::Waker;
 use crate::os::{process, signals};
 use crate::rank::Rank;
@@ -50,7 +50,7 @@ pub struct State {
     announced: Option<Cause>,
     /// This rank's own error, and whether it has been printed.
     own: Option<(Cause, Failure, bool)>,
-    term_waits_since: Option<Instant>,
+    term_release: Deadline,
     holds_term: bool,
     is_exiting: bool,
 }
@@ -77,7 +77,7 @@ impl State {
             may_abort: false,
             announced: None,
             own: None,
-            term_waits_since: None,
+            term_release: Deadline::Never,
             holds_term: false,
             is_exiting: false,
         })
@@ -203,6 +203,10 @@ impl State {
                 break;
             }
         }
+        // The process may end as soon as the lock is let go.
+        if self.machine.is_failing() && !self.machine.must_stay() {
+            self.connection.lifeline.as_mut().map(Lifeline::hurry);
+        }
         self.connection.send(&mut self.board);
         if self.is_exiting && self.reporter.is_idle() && self.connection.scout.is_idle() {
             self.watchdog.set(Deadline::Now, self.exit_status());
@@ -211,8 +215,7 @@ impl State {
     }
 
     pub fn wake_at(&self, now: Instant) -> Deadline {
-        let term = self
-            .term_release()
+        let term = Some(self.term_release)
             .filter(|&at| at > Deadline::At(now))
             .unwrap_or(Deadline::Never);
         self.machine
@@ -224,7 +227,15 @@ impl State {
     fn view(&self) -> View {
         let (board, me) = (&self.board, self.rank.rank);
         let is_linked = self.connection.lifeline.is_some();
-        let has_holder = is_linked && !board.holders().without(&RankSet::of(me)).is_empty();
+        // After a failure only those that answer count, as a holder may have died along with its parent.
+        let holders = board.holders().without(&RankSet::of(me));
+        let has_holder = is_linked
+            && !if board.cause.is_some() {
+                holders.among(&board.heard)
+            } else {
+                holders
+            }
+            .is_empty();
         View {
             has_cause: board.cause.is_some(),
             awaits_better_cause: is_linked
@@ -258,12 +269,12 @@ impl State {
                 self.exit_status(),
             );
         }
+        let hold = self.machine.hold(view, &self.limits, now);
+        self.board.set_hold(
+            self.rank.rank,
+            hold.map(|limit| limit.as_millis().try_into().unwrap_or(u64::MAX)),
+        );
         if self.machine.is_failing() {
-            let hold = self.machine.hold(view, &self.limits, now);
-            self.board.set_hold(
-                self.rank.rank,
-                hold.map(|limit| limit.as_millis().try_into().unwrap_or(u64::MAX)),
-            );
             self.board.post(Fact::Heard(RankSet::of(self.rank.rank)));
         }
         if self.machine.is_over() {
@@ -274,11 +285,16 @@ impl State {
         } else {
             STEPS.get().let_through();
         }
-        self.term_waits_since = self
-            .term_waits_since
-            .or(signals::term_is_waiting().then_some(now));
-        let is_saving = !self.sections.is_empty()
-            && self.term_release().is_none_or(|at| at > Deadline::At(now));
+        let own_limit = self.sections.iter().map(|section| section.limit).max();
+        let limit = own_limit.max(view.held_elsewhere);
+        // A section holds SIGTERM for its limit at most, so that it cannot make the process immortal.
+        self.term_release = match limit {
+            Some(limit) if signals::term_is_waiting() => {
+                self.term_release.min(plus(Deadline::At(now), limit))
+            }
+            _ => Deadline::Never,
+        };
+        let is_saving = limit.is_some() && self.term_release > Deadline::At(now);
         let holds_term = if self.machine.is_failing() {
             self.machine.must_stay() || self.is_exiting
         } else {
@@ -291,15 +307,6 @@ impl State {
                 signals::release_term()
             }
         }
-        self.term_waits_since = self.term_waits_since.filter(|_| !self.sections.is_empty());
-    }
-
-    /// A section holds SIGTERM for its limit at most, so that it cannot make the process immortal.
-    fn term_release(&self) -> Option<Deadline> {
-        Some(plus(
-            Deadline::At(self.term_waits_since?),
-            self.sections.iter().map(|section| section.limit).max()?,
-        ))
     }
 
     fn advance_preemption(&mut self, now: Instant) {
@@ -390,10 +397,8 @@ impl State {
     }
 
     pub fn post_finish(&mut self, now: Instant) {
-        if self.board.first_finish.is_none() {
-            self.board
-                .post(Fact::FirstFinish(cause::now_us(), self.position(now)));
-        }
+        self.board
+            .post(Fact::Finisher(cause::now_us(), self.position(now)));
         self.board.post(Fact::Finished(RankSet::of(self.rank.rank)));
     }
 
@@ -433,7 +438,7 @@ impl State {
         let Some(found) = self.board.cause.clone() else {
             return;
         };
-        let cause = match &self.board.first_finish {
+        let cause = match &self.board.finisher {
             Some((_, finished))
                 if found.kind == CauseKind::Engine && !self.board.finished.contains(found.rank) =>
             {

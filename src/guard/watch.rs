@@ -21,7 +21,8 @@ const UNEVEN_PROOF: Duration = Duration::from_secs(3);
 const SAMPLES_ONCE_A_RANK_HAS_FINISHED: Duration = Duration::from_millis(500);
 /// Ranks may start a minute apart, so only a longer absence is worth a word.
 const ABSENCE_WORTH_A_WORD: Duration = Duration::from_secs(120);
-pub const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
+const LONGEST_HICCUP: Duration = Duration::from_millis(100);
+const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
 
 type TimedProbe = (Probe, Instant);
 
@@ -36,6 +37,8 @@ pub struct Watch {
     probes: (Sender<TimedProbe>, Receiver<TimedProbe>),
     probe_unchanged_since: Instant,
     last_sample: Instant,
+    /// When the next turn is due at the latest.
+    due: Deadline,
     surveys: Surveys,
 }
 
@@ -51,6 +54,7 @@ impl Watch {
             probes: channel(),
             probe_unchanged_since: now,
             last_sample: now,
+            due: Deadline::Never,
             surveys: Surveys::default(),
         }
     }
@@ -64,6 +68,13 @@ impl State {
     /// One turn. It fills `poll` for the next wait, and gives that wait's end.
     pub fn turn(&mut self, poll: &mut Poll) -> Deadline {
         let now = Instant::now();
+        // A job that the scheduler suspended has not stalled.
+        if let Deadline::At(due) = self.watch.due
+            && now > due + LONGEST_HICCUP
+        {
+            self.watch.activity.excuse(now - due, now);
+            self.machine.excuse(now - due);
+        }
         self.watch
             .activity
             .sample(STEPS.get().count(), self.watch.probe.collectives, now);
@@ -74,6 +85,7 @@ impl State {
         } else {
             Deadline::Never
         };
+        self.watch.due = next_check.max(Deadline::At(now));
         self.drive(Event::Tick);
         poll.clear();
         let lifeline = self
@@ -152,13 +164,18 @@ impl State {
             // After its goodbye a rank judges nobody.
             _ if self.watch.leave_by != Deadline::Never => {}
             News::Lost(rank, host) => {
-                // One that knew of a real cause, or went after it was settled, only followed.
+                // One that knew of a real cause, or had printed any, only followed.
                 let is_explained = self
                     .board
                     .cause
                     .as_ref()
                     .is_some_and(|cause| !cause.is_symptom);
-                if self.cause.is_none() && !(is_explained && self.board.heard.contains(rank)) {
+                let followers = if is_explained {
+                    &self.board.heard
+                } else {
+                    &self.board.told
+                };
+                if self.cause.is_none() && !followers.contains(rank) {
                     let why = "its process ended without a word (killed, crashed, or _exit)";
                     self.board.post(Fact::Cause(cause::of_absent(
                         &here,
@@ -209,10 +226,11 @@ impl State {
             self.check_unreachable(now),
             self.check_stall(now),
         ];
-        found
-            .into_iter()
-            .flatten()
-            .for_each(|cause| self.board.post(Fact::Cause(cause)));
+        found.into_iter().flatten().for_each(|cause| {
+            let absent = (cause.kind == CauseKind::Unreachable).then_some(cause.rank);
+            self.board.post(Fact::Cause(cause));
+            self.board.post(Fact::Gone(absent.into_iter().collect()));
+        });
         self.call_roll();
         let period = self.sample_period();
         if now - self.watch.last_sample >= period {
@@ -264,7 +282,7 @@ impl State {
                 .activity
                 .sample(STEPS.get().count(), probe.collectives, now);
         }
-        let (_, finished) = self.board.first_finish.as_ref()?;
+        let (_, finished) = self.board.finisher.as_ref()?;
         let is_proof = self.board.finished.contains(probe.waiting_for?)
             && probe.collectives? > finished.collectives?
             && taken - self.watch.probe_unchanged_since >= UNEVEN_PROOF;

@@ -3,23 +3,23 @@
 //! Posting is commutative and idempotent, so copies agree whatever the order of arrival, and a
 //! mended connection simply sends everything again.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
 use super::RankSet;
 use super::facts::{Cause, Fact, Holds, Position, StopRound};
-
-/// A rank that takes its hold more often than this keeps it until it is gone.
-const HOLD_LEVELS: usize = 31;
 
 /// A set of kinds of fact, one bit each.
 pub type Topics = u16;
 pub const ALL_TOPICS: Topics = (1 << 10) - 1;
-/// These few never wait to be batched: a conflict, the first finish and the cause.
-pub const URGENT_TOPICS: Topics = 0b111;
+/// These never wait to be batched: a conflict, and the cause.
+pub const URGENT_TOPICS: Topics = 0b101;
 
 #[derive(Clone, Debug, Default)]
 pub struct Board {
     /// Why the ranks cannot share a lifeline.
     pub conflict: Option<String>,
-    pub first_finish: Option<(u64, Position)>,
+    pub finisher: Option<(u64, Position)>,
     pub cause: Option<Cause>,
     pub holds: Holds,
     pub stop: Option<StopRound>,
@@ -46,11 +46,9 @@ impl Board {
     pub fn post(&mut self, fact: Fact) {
         let (topic, is_news) = match fact {
             Fact::Conflict(why) => (0, keep_least(&mut self.conflict, why)),
-            Fact::FirstFinish(time, position) => {
-                (1, keep_least(&mut self.first_finish, (time, position)))
-            }
+            Fact::Finisher(time, position) => (1, self.absorb_finisher(time, position)),
             Fact::Cause(cause) => (2, keep_least(&mut self.cause, cause)),
-            Fact::Holds(holds) => (3, self.absorb_holds(&holds)),
+            Fact::Holds(holds) => (3, self.absorb_holds(holds)),
             Fact::Stop(round) => (4, self.absorb_round(round)),
             Fact::Joined(ranks) => (5, self.joined.absorb(&ranks)),
             Fact::Finished(ranks) => (6, self.finished.absorb(&ranks)),
@@ -70,11 +68,11 @@ impl Board {
             .filter_map(move |topic| match topic {
                 0 => self.conflict.clone().map(Fact::Conflict),
                 1 => self
-                    .first_finish
+                    .finisher
                     .clone()
-                    .map(|(time, position)| Fact::FirstFinish(time, position)),
+                    .map(|(time, position)| Fact::Finisher(time, position)),
                 2 => self.cause.clone().map(Fact::Cause),
-                3 => (!self.holds.levels.is_empty()).then(|| Fact::Holds(self.holds.clone())),
+                3 => (!self.holds.counts.is_empty()).then(|| Fact::Holds(self.holds.clone())),
                 4 => self.stop.clone().map(Fact::Stop),
                 5 => some(&self.joined).map(Fact::Joined),
                 6 => some(&self.finished).map(Fact::Finished),
@@ -97,42 +95,57 @@ impl Board {
 
     /// Says that `rank` holds the exit for up to `limit_ms` from the failure, or no longer does.
     pub fn set_hold(&mut self, rank: u32, limit_ms: Option<u64>) {
-        let count = self
+        let entry = self
             .holds
-            .levels
+            .counts
             .iter()
-            .take_while(|level| level.contains(rank))
-            .count();
-        let count = count + usize::from((count % 2 == 1) != limit_ms.is_some());
-        self.post(Fact::Holds(Holds {
-            levels: vec![RankSet::of(rank); count],
-            longest_ms: limit_ms.unwrap_or(0),
-        }));
+            .find(|(_, ranks)| ranks.contains(rank));
+        let count = entry.map_or(0, |&(count, _)| count);
+        let is_change = (count % 2 == 1) != limit_ms.is_some();
+        if is_change || limit_ms > Some(self.holds.longest_ms) {
+            let counts = vec![(count.saturating_add(is_change.into()), RankSet::of(rank))];
+            self.post(Fact::Holds(Holds {
+                counts,
+                longest_ms: limit_ms.unwrap_or(0),
+            }));
+        }
     }
 
     /// The ranks that hold the exit.
     pub fn holders(&self) -> RankSet {
         let mut holders = RankSet::default();
-        for pair in self.holds.levels.chunks(2) {
-            holders.absorb(
-                &pair
-                    .get(1)
-                    .map_or_else(|| pair[0].clone(), |dropped| pair[0].without(dropped)),
-            );
+        for (_, ranks) in self.holds.counts.iter().filter(|(count, _)| count % 2 == 1) {
+            holders.absorb(ranks);
         }
         holders.without(&self.gone)
     }
 
-    fn absorb_holds(&mut self, offered: &Holds) -> bool {
-        let holds = &mut self.holds;
-        let mut is_news = offered.longest_ms > holds.longest_ms;
-        holds.longest_ms = holds.longest_ms.max(offered.longest_ms);
-        holds.levels.resize(
-            offered.levels.len().clamp(holds.levels.len(), HOLD_LEVELS),
-            RankSet::default(),
-        );
-        for (level, offered) in holds.levels.iter_mut().zip(&offered.levels) {
-            is_news |= level.absorb(offered);
+    /// Each rank keeps the higher of its two counts.
+    fn absorb_holds(&mut self, offered: Holds) -> bool {
+        let mut by_count: BTreeMap<u64, RankSet> = BTreeMap::new();
+        for (count, ranks) in self.holds.counts.iter().chain(&offered.counts) {
+            by_count.entry(*count).or_default().absorb(ranks);
+        }
+        let mut higher = RankSet::default();
+        let counts = by_count.into_iter().rev().filter_map(|(count, ranks)| {
+            let ranks = ranks.without(&higher);
+            higher.absorb(&ranks).then_some((count, ranks))
+        });
+        let merged = Holds {
+            counts: counts.collect(),
+            longest_ms: self.holds.longest_ms.max(offered.longest_ms),
+        };
+        std::mem::replace(&mut self.holds, merged) != self.holds
+    }
+
+    fn absorb_finisher(&mut self, time: u64, position: Position) -> bool {
+        let order = |time: u64, at: &Position| (Reverse(at.collectives), time, at.rank);
+        let is_news = self
+            .finisher
+            .as_ref()
+            .is_none_or(|(known, at)| order(time, &position) < order(*known, at));
+        if is_news {
+            self.finisher = Some((time, position));
         }
         is_news
     }

@@ -75,6 +75,8 @@ impl Dialer {
                     Answer::Welcomed(link, Box::new(card))
                 }
                 Ok(Some(Frame::Refusal { answer, why })) if answer == card.answer => {
+                    link.queue(&Frame::Confirm);
+                    link.flush();
                     Answer::Refused(why)
                 }
                 Ok(None) if now < link.opened + PATIENCE => {

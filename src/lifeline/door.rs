@@ -29,8 +29,8 @@ pub enum Admission {
 
 struct Caller {
     link: Link,
-    /// Set once it has been welcomed.
-    card: Option<Card>,
+    /// Set once it has been answered: its card, or why it was refused.
+    card: Option<Result<Card, String>>,
 }
 
 pub struct Door {
@@ -65,14 +65,15 @@ impl Door {
             .min()
     }
 
-    /// The callers that have finished the handshake. `judge` gets a card, and whether it rejoins.
+    /// The callers that have confirmed a welcome or a refusal. A hello alone counts for nothing, as
+    /// its sender may have gone elsewhere. `judge` gets a card, and whether it rejoins.
     pub fn advance(
         &mut self,
         poll: &Poll,
         now: Instant,
         me: &Card,
         mut judge: impl FnMut(&Card, bool) -> Admission,
-    ) -> Vec<(Link, Card)> {
+    ) -> Vec<(Link, Result<Card, String>)> {
         let mut admitted = Vec::new();
         let mut serve = |mut caller: Caller| loop {
             match (caller.link.receive(STRANGER_LIMIT), caller.card.take()) {
@@ -89,17 +90,21 @@ impl Door {
                     })),
                     None,
                 ) if token == me.token && card.is_sound() => {
-                    let reply = match judge(&card, is_rejoining) {
-                        Admission::Welcome => Frame::Welcome { answer: me.answer },
-                        Admission::Refuse(why) => Frame::Refusal {
-                            answer: me.answer,
-                            why,
-                        },
+                    let answer = me.answer;
+                    let (reply, verdict) = match judge(&card, is_rejoining) {
+                        Admission::Welcome => (Frame::Welcome { answer }, Ok(card)),
+                        Admission::Refuse(why) => (
+                            Frame::Refusal {
+                                answer,
+                                why: why.clone(),
+                            },
+                            Err(why),
+                        ),
                         Admission::Busy => return None,
                     };
                     caller.link.queue(&reply);
                     caller.link.flush();
-                    caller.card = Some(matches!(reply, Frame::Welcome { .. }).then_some(card)?);
+                    caller.card = Some(verdict);
                 }
                 _ => return None,
             }

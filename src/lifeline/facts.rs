@@ -85,8 +85,8 @@ pub enum Verdict {
 /// Which ranks hold the exit. Each counts up as it takes and drops its hold, so odd is holding.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holds {
-    /// `levels[n]` has the ranks whose count is above `n`.
-    pub levels: Vec<RankSet>,
+    /// Each count, from the highest down, with the ranks that are at it.
+    pub counts: Vec<(u64, RankSet)>,
     /// The longest limit that any of them has, from the failure.
     pub longest_ms: u64,
 }
@@ -95,8 +95,8 @@ pub struct Holds {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fact {
     Conflict(String),
-    /// The first rank to finish, with its time in microseconds since 1970.
-    FirstFinish(u64, Position),
+    /// Of the finished ranks, the first with the most collectives, and its time in microseconds.
+    Finisher(u64, Position),
     Cause(Cause),
     Holds(Holds),
     Stop(StopRound),

@@ -81,6 +81,10 @@ impl Neighbour {
         }
     }
 
+    pub fn hurry(&mut self) {
+        self.quiet_until = self.link.opened;
+    }
+
     /// Sends what it is owed. A neighbour that does not read gets only the latest, when it does.
     pub fn update(&mut self, board: &Board, now: Instant, is_leaving: bool) {
         self.link.flush();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::board::Board;
 use super::card::{Card, Secret};
 use super::dialer::{Answer, Dialer};
-use super::door::{Admission, Door};
+use super::door::Door;
 use super::facts::{Fact, Position};
 use super::frame::{FRAME_LIMIT, Frame};
 use super::link::Break;
@@ -211,6 +211,11 @@ impl Lifeline {
         news
     }
 
+    /// Has the next `send` hold nothing back for a batch.
+    pub fn hurry(&mut self) {
+        self.neighbours.iter_mut().for_each(Neighbour::hurry);
+    }
+
     /// Sends what is new on `board`.
     pub fn send(&mut self, board: &mut Board) {
         self.spread(board, None);
@@ -266,16 +271,17 @@ impl Lifeline {
         let callers = self
             .door
             .advance(poll, now, &self.me, |caller, is_rejoining| {
-                let admission =
-                    admission::judge(&self.me, caller, is_rejoining, self.neighbours.len(), board);
-                if let Admission::Refuse(why) = &admission
-                    && !is_established
-                {
-                    board.post(Fact::Conflict(why.clone()));
-                }
-                admission
+                admission::judge(&self.me, caller, is_rejoining, self.neighbours.len(), board)
             });
-        for (link, card) in callers {
+        for (link, verdict) in callers {
+            let card = match verdict {
+                Ok(card) => card,
+                Err(_) if is_established => continue,
+                Err(why) => {
+                    board.post(Fact::Conflict(why));
+                    continue;
+                }
+            };
             if self
                 .neighbours
                 .iter()

@@ -73,6 +73,10 @@ impl RankSet {
         self.len() != before
     }
 
+    pub fn among(&self, other: &Self) -> Self {
+        self.without(&self.without(other))
+    }
+
     pub fn without(&self, other: &Self) -> Self {
         let mut kept = Vec::new();
         for &(mut start, end) in &self.0 {

@@ -98,14 +98,11 @@ fn samples() -> Vec<(String, Frame)> {
         ),
         ("show-stacks", Frame::ShowStacks(ranks())),
         ("conflict", Frame::Fact(Fact::Conflict("why".into()))),
-        (
-            "first-finish",
-            Frame::Fact(Fact::FirstFinish(9, position())),
-        ),
+        ("finisher", Frame::Fact(Fact::Finisher(9, position()))),
         (
             "holds",
             Frame::Fact(Fact::Holds(Holds {
-                levels: vec![ranks()],
+                counts: vec![(3, ranks())],
                 longest_ms: 600,
             })),
         ),

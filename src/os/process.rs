@@ -1,5 +1,6 @@
 //! This process: its host, its owner and its end.
 
+use std::cell::OnceCell;
 use std::ffi::{CStr, c_int, c_void};
 use std::os::unix::fs::MetadataExt;
 
@@ -55,6 +56,20 @@ pub fn on_exit(handler: fn(i32)) {
     }
     // SAFETY: the library is never unloaded.
     unsafe { glibc_on_exit(relay, handler as *mut c_void) };
+}
+
+/// As [`on_exit`], but ahead of every other handler, if it is this thread that calls `exit`.
+///
+/// `exit` destroys the thread's own values first, and the handler that was added last runs first.
+pub fn on_exit_first(handler: fn(i32)) {
+    struct AddsHandler(fn(i32));
+    impl Drop for AddsHandler {
+        fn drop(&mut self) {
+            on_exit(self.0);
+        }
+    }
+    thread_local!(static ADDS_HANDLER: OnceCell<AddsHandler> = const { OnceCell::new() });
+    let _ = ADDS_HANDLER.try_with(|adds| _ = adds.get_or_init(|| AddsHandler(handler)));
 }
 
 /// From an exit handler: goes on exiting, with another status.

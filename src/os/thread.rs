@@ -52,10 +52,10 @@ pub fn is_ours() -> bool {
 }
 
 /// Blocks signals on this thread until it is dropped.
-pub(super) struct BlockedSignals(libc::sigset_t);
+pub struct BlockedSignals(libc::sigset_t);
 
 impl BlockedSignals {
-    pub(super) fn asynchronous() -> Self {
+    pub fn asynchronous() -> Self {
         let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
         // SAFETY: sigfillset initialises `blocked`, and all zeros is a valid `before`.
         unsafe {

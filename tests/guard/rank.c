@@ -54,6 +54,8 @@ static void probe(unhang_probe* found, void* context) {
 
 static void own_handler(int signal) { (void)!write(STDOUT_FILENO, "handled 1\n", signal ? 10 : 0); }
 
+static void exit_well(int signal) { exit(signal ? 0 : 1); }
+
 static unhang_status enter(long context) {
   unhang_guard_options options = {.size = sizeof options,
                                   .clean = clean,
@@ -173,6 +175,7 @@ static long obey(const char* command, char* text) {
   ON("collectives") return __atomic_store_n(&collectives, number, __ATOMIC_RELAXED), 0;
   ON("waiting") return __atomic_store_n(&waiting_for, number, __ATOMIC_RELAXED), 0;
   ON("handle") return signal((int)number, own_handler) == own_handler;
+  ON("exit-on") return signal((int)number, exit_well) == SIG_ERR;
   ON("threads") return count_entries("/proc/self/task");
   ON("descriptors") return count_entries("/proc/self/fd");
   ON("print") return printf("%s 0\n", text) < 0;

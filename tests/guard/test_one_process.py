@@ -203,3 +203,16 @@ def test_a_bad_variable_is_named(cluster, name, value):
     assert rank.do("enter") == INVALID
     assert name in rank.errors
     assert rank.do("threads") == 1
+
+
+def test_a_handler_may_exit_when_sigterm_is_let_go(alone):
+    rank = alone()
+    rank.send(f"exit-on {signal.SIGTERM:d}", "protect", f"raise {signal.SIGTERM:d}", "unprotect")
+    assert (rank.wait(), rank.hooks) == (0, ["clean"])
+
+
+def test_a_failing_exit_is_known_before_a_later_handler_can_hang(alone):
+    rank = alone(UNHANG_DEADLINE="0.2")
+    rank.send("hang-at-exit", "exit 3")
+    assert (rank.wait(), rank.hooks) == (3, ["abort"])
+    assert "the program called exit(3)" in rank.errors

@@ -251,3 +251,30 @@ def test_stall_timeout_ends_every_rank(cluster):
     tell(ranks, "train 3", "block")
     assert statuses(ranks) == [EXIT_STALLED] * 4
     assert all(f"(stall_timeout): ranks 0-3 on {HOST}: step 3" in rank.errors for rank in ranks)
+
+
+def test_an_inner_guard_does_not_erase_a_failure_that_is_news(cluster):
+    ranks = cluster.job(2, UNHANG_GRACE=30)
+    ranks[1].send("fail boom", "exit 1")
+    wait_for_notice(ranks[:1])
+    ranks[0].send("enter 1", "train 1")
+    assert_all_follow(ranks[:1], "boom")
+
+
+def test_a_rank_that_wakes_late_does_not_blame_a_follower(cluster):
+    ranks = cluster.job(3, UNHANG_NOTICE="0.4", UNHANG_GRACE=0)
+    ranks[2].stop()
+    ranks[1].send("fail gloo timed out", "exit 1")
+    assert statuses(ranks[:2]) == [EXIT_FOLLOWED, EXIT_FAILED]
+    ranks[2].signal(signal.SIGCONT)
+    assert_all_follow(ranks[2:], "gloo timed out")
+
+
+def test_a_holder_that_dies_with_its_parent_holds_nothing(cluster):
+    ranks = cluster.job(5, UNHANG_FAN_OUT=2, **QUICK)
+    ranks[3].send("protect", "sleep 100000")
+    ranks[3].expect("sleep")
+    ranks[1].stop()
+    for victim in (3, 1):
+        ranks[victim].close()
+    assert_all_follow(without(ranks, 1, 3), "was lost")

@@ -70,3 +70,19 @@ def test_a_known_failure_outranks_a_stop(cluster):
     wait_until(lambda: "stops at step" in ranks[0].errors, "the agreement")
     ranks[0].do("fail boom")
     assert ranks[1].do("step") == FAILED
+
+
+def test_a_verdict_that_would_come_too_late_is_not_given(cluster):
+    ranks = cluster.job(4, UNHANG_AGREE="0.2", **SIGNALS)
+    ranks[0].stop()
+    tell(ranks[1:], f"raise {signal.SIGTERM:d}")
+    assert all_do(ranks[1:], "train 3") == [OK] * 3
+    ranks[0].signal(signal.SIGCONT)
+    ranks[0].do("sleep 200000")
+    assert all_do(ranks, "train 3") == [OK] * 4
+
+
+def test_an_inner_guard_keeps_an_agreed_stop(cluster):
+    (rank,) = cluster.job(1, **SIGNALS)
+    rank.send(f"raise {signal.SIGTERM:d}", "enter 1")
+    assert rank.do("step") == STOP

@@ -47,10 +47,11 @@ def test_the_clock_on_clean_waits_for_the_last_rank(cluster):
     assert [(rank.wait(), rank.errors) for rank in ranks[1:]] == [(0, "")] * 3
 
 
-def test_clean_waits_for_a_save_that_is_still_in_flight(cluster):
-    (rank,) = cluster.job(1)
-    rank.send(f"protect 0 {BACKGROUND}", "finish")
-    rank.expect("protect")
+@pytest.mark.parametrize("inner", [[], ["enter 1"]], ids=["the only guard", "an inner guard"])
+def test_clean_waits_for_a_save_in_flight_even_past_its_limit(cluster, inner):
+    (rank,) = cluster.job(1, **HAIR_TRIGGER)
+    rank.send(*inner, f"protect 0 {BACKGROUND}", "finish")
+    wait_until(lambda: "still waits for a protected section" in rank.errors, "the note")
     assert_stay_alive([rank], 0.3)
     rank.signal(signal.SIGKILL)
     rank.wait()
@@ -77,12 +78,15 @@ def test_ranks_reattach_as_others_finish(cluster):
 
 
 def test_unequal_counts_prove_nothing(cluster):
-    ranks = cluster.job(2, **HAIR_TRIGGER)
-    ranks[1].send("collectives 30", "train 9")
+    ranks = cluster.job(4, **HAIR_TRIGGER)
+    ranks[2].send("collectives 30", "train 9")
     ranks[0].send("collectives 10", "train 3")
+    ranks[1].send("collectives 100")
     assert_ends_well(ranks[:1])
-    assert_stay_alive(ranks[1:], 4.2)
-    assert_ends_well(ranks[1:])
+    assert_ends_well(ranks[1:2])
+    ranks[3].send("collectives 50", "waiting 1")
+    assert_stay_alive(ranks[2:], 4.2)
+    assert_ends_well(ranks[2:])
 
 
 @pytest.mark.parametrize("late", [0, 1, 6])
@@ -145,5 +149,44 @@ def test_one_busy_rank_is_no_stall(cluster, work):
 
 def test_there_is_no_stall_before_the_first_step(cluster):
     ranks = cluster.job(2, UNHANG_STALL_TIMEOUT="0.2", **HAIR_TRIGGER)
+    assert_stay_alive(ranks, 1)
+    assert_ends_well(ranks)
+
+
+def test_a_section_holds_sigterm_on_every_rank(cluster):
+    ranks = cluster.job(4, UNHANG_FAN_OUT=2)
+    ranks[3].send(*["protect", "unprotect"] * 40, "protect", "steps")
+    ranks[3].expect("steps")
+    wait_until(lambda: all(rank.catches(signal.SIGTERM) for rank in ranks), "the hold")
+    ranks[2].send("sleep 100000", f"raise {signal.SIGTERM:d}")
+    ranks[2].expect("raise")
+    assert_stay_alive(ranks, 0.3)
+    ranks[3].send("unprotect")
+    assert ranks[2].wait() == -signal.SIGTERM
+
+
+def test_a_job_that_was_suspended_has_not_stalled(cluster):
+    ranks = cluster.job(3, UNHANG_STALL_TIMEOUT="1.5", UNHANG_GRACE=0)
+    tell(ranks, "train 1", "sleep 300000")
+    for rank in ranks:
+        rank.expect("sleep")
+        rank.stop()
+    assert_stay_alive(ranks, 2)
+    for rank in ranks:
+        rank.signal(signal.SIGCONT)
+    assert_stay_alive(ranks, 0.3)
+    assert_ends_well(ranks)
+
+
+def test_calls_that_went_stale_in_a_slow_ranks_backlog_are_no_conflict(cluster):
+    ranks = [
+        cluster.start(rank, 82, UNHANG_FAN_OUT=40, UNHANG_JOIN=0) for rank in (0, 1, *range(41, 81))
+    ]
+    all_do(ranks[1:2], "enter")
+    wait_until(lambda: list(cluster.rendezvous.glob("*-1.card")), "the card")
+    ranks[1].stop()
+    all_do(without(ranks, 1), "enter")
+    assert_stay_alive(ranks, 2.5)
+    ranks[1].signal(signal.SIGCONT)
     assert_stay_alive(ranks, 1)
     assert_ends_well(ranks)
