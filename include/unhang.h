@@ -817,7 +817,7 @@ typedef struct unhang_probe {
   int64_t collectives;
   /**
    * A finished rank for which this one is waiting in a collective. The job fails as uneven input
-   * if that holds for 3 s, with an unchanged count that is above the finished rank's.
+   * if that holds for 3 s, with an unchanged count that is above every finished rank's.
    */
   int64_t waiting_for;
 } unhang_probe;
