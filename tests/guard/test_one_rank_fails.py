@@ -241,7 +241,8 @@ def test_uneven_input_names_the_rank_and_the_counts(cluster, proof):
     ranks[2].send("collectives 17", "train 5", "finish", "exit 0")
     assert ranks[2].wait() == 0
     ranks[1].send("collectives 18", "train 5", *proof)
-    cause = f"uneven input: rank 2 on {HOST} finished (step 5, 17 collectives) while rank 1 (step 5, 18 collectives)"
+    cause = f"uneven input: rank 2 on {HOST} finished (step 5, 17 collectives)"
+    cause += " while rank 1 (step 5, 18 collectives)"
     assert_all_follow(without(ranks, 1, 2), cause)
     assert ranks[1].wait() != 0
 

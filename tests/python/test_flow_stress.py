@@ -1,7 +1,6 @@
 """No order of calls, from any threads, crashes the interpreter or leaves anything behind."""
 
 import pytest
-
 from flow_support import run_script
 
 PROGRAM = """
