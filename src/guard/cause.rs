@@ -156,10 +156,12 @@ impl Cause {
             message,
             ..
         } = self;
-        let step = self
-            .step
-            .map(|step| format!(" at step {step}"))
-            .unwrap_or_default();
+        let step = match (self.step, self.collectives) {
+            // A script under `unhang run` counts no steps, and "step 0" would mislead.
+            (Some(0), Some(collectives)) => format!(" after {collectives} collectives"),
+            (Some(step), _) => format!(" at step {step}"),
+            (None, _) => String::new(),
+        };
         let summary = match self.kind {
             CauseKind::Error | CauseKind::Engine | CauseKind::Teardown => {
                 format!("rank {rank} on {host} failed{step}: {message}")

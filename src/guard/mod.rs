@@ -40,6 +40,7 @@ mod settings;
 mod stall;
 mod state;
 mod steps;
+mod telling;
 mod watch;
 mod watchdog;
 

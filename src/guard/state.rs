@@ -16,6 +16,7 @@ use super::options::Failure;
 use super::preemption::{self, Preemption, Ruling};
 use super::reporter::Reporter;
 use super::settings::Settings;
+use super::telling::LAST_WORDS;
 use super::watch::Watch;
 use super::watchdog::Watchdog;
 use crate::lifeline::{Board, Cause, CauseKind, Fact, Lifeline, Position, RankSet};
@@ -23,9 +24,6 @@ use crate::os::poll::Waker;
 use crate::os::{process, signals};
 use crate::rank::Rank;
 use crate::{Deadline, Error, Result, Status, registry};
-
-/// How long the last message, the flush and the stacks get before the process ends without them.
-const LAST_WORDS: Duration = Duration::from_millis(200);
 
 pub struct State {
     pub machine: Machine,
@@ -47,12 +45,12 @@ pub struct State {
     pub cause: Option<Cause>,
     pub may_abort: bool,
     /// The board's cause at the last announcement.
-    announced: Option<Cause>,
+    pub announced: Option<Cause>,
     /// This rank's own error, and whether it has been printed.
-    own: Option<(Cause, Failure, bool)>,
+    pub own: Option<(Cause, Failure, bool)>,
     term_release: Deadline,
     holds_term: bool,
-    is_exiting: bool,
+    pub is_exiting: bool,
 }
 
 impl State {
@@ -131,47 +129,16 @@ impl State {
             .map(|cause| Error::failed(cause.summary()))
     }
 
-    /// Steps 1 and 2 of the failure path: arms the deadline, sends the notice, prints the error.
-    pub fn raise(&mut self, failure: Failure) {
-        let had_noticed = self.machine.has_noticed();
-        if !self.machine.is_failing() && self.limits.may_exit && self.sections.is_empty() {
-            // Before anything that allocates, as the failure may be a lack of memory.
-            self.watchdog.set(
-                plus(Deadline::after(LAST_WORDS), self.limits.deadline),
-                EXIT_FAILED,
-            );
-        }
-        if self.own.is_none() {
-            let own = cause::of_failure(&self.position(Instant::now()), &failure);
-            let may_be_first =
-                self.cause.is_none() && self.board.cause.as_ref().is_none_or(|known| own < *known);
-            let repeats_the_cause = had_noticed
-                && self.cause.as_ref().is_some_and(|known| {
-                    own.message.contains(&known.summary()) || own.message.contains(&known.message)
-                });
-            if may_be_first {
-                self.board.post(Fact::Cause(own.clone()));
-            } else if !own.is_symptom && !failure.is_printed && !repeats_the_cause {
-                self.reporter.say(&format!("also, {}", own.summary()));
-            }
-            let prints_now = may_be_first && !own.is_symptom;
-            self.own = Some((own.clone(), failure, false));
-            self.drive_with(Event::Fail, |state| {
-                if prints_now {
-                    state.print_own(&own);
-                }
-            });
-        } else {
-            self.drive(Event::Fail);
-        }
-    }
-
     pub fn drive(&mut self, event: Event) -> Vec<Action> {
         self.drive_with(event, |_| {})
     }
 
     /// Feeds `event` to the machine, and does all that follows from it.
-    fn drive_with(&mut self, mut event: Event, once_sent: impl FnOnce(&mut Self)) -> Vec<Action> {
+    pub fn drive_with(
+        &mut self,
+        mut event: Event,
+        once_sent: impl FnOnce(&mut Self),
+    ) -> Vec<Action> {
         let now = Instant::now();
         let mut once_sent = Some(once_sent);
         let mut taken = Vec::new();
@@ -400,98 +367,5 @@ impl State {
         self.board
             .post(Fact::Finisher(cause::now_us(), self.position(now)));
         self.board.post(Fact::Finished(RankSet::of(self.rank.rank)));
-    }
-
-    pub fn print_stacks(&self) {
-        if let Some(print_stacks) = self
-            .hook(|member| &member.print_stacks)
-            .filter(|_| self.stack_printer.is_idle())
-        {
-            let printer = self.reporter.printer.clone();
-            self.stack_printer.push(move || {
-                printer.drain(Deadline::after(LAST_WORDS));
-                print_stacks(false);
-            });
-        }
-    }
-
-    fn print_own(&mut self, cause: &Cause) {
-        if let Some((_, failure, is_printed @ false)) = &mut self.own {
-            *is_printed = true;
-            let whole =
-                if failure.traceback.is_empty() && !cause.summary().ends_with(&failure.message) {
-                    &failure.message
-                } else {
-                    &failure.traceback
-                };
-            self.reporter.say(&format!(
-                "{}\n{}",
-                cause.summary(),
-                if failure.is_printed { "" } else { whole }
-            ));
-            self.reporter.write_error_file(cause, self.rank.rank);
-        }
-    }
-
-    /// Prints the settled cause. It runs again if word of an earlier failure comes late.
-    fn announce(&mut self) {
-        let Some(found) = self.board.cause.clone() else {
-            return;
-        };
-        let cause = match &self.board.finisher {
-            Some((_, finished))
-                if found.kind == CauseKind::Engine && !self.board.finished.contains(found.rank) =>
-            {
-                cause::as_uneven(found.clone(), finished)
-            }
-            _ => found.clone(),
-        };
-        let me = self.rank.rank;
-        let is_repeat = self
-            .cause
-            .as_ref()
-            .is_some_and(|known| known.summary() == cause.summary());
-        if cause.was_raised_by(me) {
-            self.print_own(&cause);
-        } else if !is_repeat {
-            let correction = if self.cause.is_some() {
-                " (an earlier cause has come to light)"
-            } else {
-                ""
-            };
-            self.reporter
-                .say(&format!("rank {me} stops{correction}: {}", cause.summary()));
-            self.reporter.write_error_file(&cause, me);
-        }
-        // Both write the same bytes, so the report survives the loss of either.
-        if me == cause.reporter || me == 0 {
-            self.reporter.write_report(&cause, self.rank.world_size);
-        }
-        self.announced = Some(found);
-        self.cause = Some(cause);
-    }
-
-    /// Ends the process, once the last words are out or their time is up.
-    fn exit(&mut self, complaint: Option<String>) {
-        self.is_exiting = true;
-        self.watchdog
-            .set(Deadline::after(LAST_WORDS), self.exit_status());
-        let flush = self.hook(|member| &member.flush);
-        self.connection.withdraw();
-        self.reporter.filer.push(move || {
-            process::flush_stdio();
-            flush.inspect(|flush| flush());
-        });
-        if let Some(complaint) = complaint {
-            self.reporter.say(&complaint);
-            // Reading another thread's stack can crash, so it comes after all that matters.
-            if let Some(print_stacks) = self.hook(|member| &member.print_stacks) {
-                let filer = self.reporter.filer.clone();
-                self.reporter.printer.push(move || {
-                    filer.drain(Deadline::after(LAST_WORDS / 4));
-                    print_stacks(true);
-                });
-            }
-        }
     }
 }

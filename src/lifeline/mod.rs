@@ -18,6 +18,7 @@ mod neighbour;
 mod network;
 mod node;
 mod rank_set;
+mod relay;
 mod suspect;
 mod tree;
 mod uplink;

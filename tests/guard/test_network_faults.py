@@ -39,10 +39,8 @@ class Hosts:
                 "link set dead1 up",
             )
             self.ip(host, f"address add 192.0.2.{host + 1}/24 dev dead0")
-            self.ip(
-                "switch",
-                f"link add port{host} up master bridge0 type veth peer name eth0 netns {self.tag}-{host}",
-            )
+            far_end = f"peer name eth0 netns {self.tag}-{host}"
+            self.ip("switch", f"link add port{host} up master bridge0 type veth {far_end}")
             self.ip(
                 host, f"address add {address.format(host + 1)} dev eth0 nodad", "link set eth0 up"
             )
