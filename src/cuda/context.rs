@@ -11,6 +11,7 @@ use cudarc::driver::sys::{
 };
 
 use super::driver::{Code, Driver};
+use super::exit::Pass;
 use crate::{Error, Result};
 
 /// A CUDA stream that somebody else owns.
@@ -59,6 +60,7 @@ impl Stream {
 
 impl Context {
     pub(super) fn retain(driver: &'static Driver, ordinal: i32) -> Result<Self> {
+        let _pass = Pass::ask()?;
         let (mut device, mut handle) = (0, null_mut());
         // SAFETY: a valid out pointer.
         let found = unsafe { (driver.cuDeviceGet)(&mut device, ordinal) };
@@ -82,13 +84,14 @@ impl Context {
     /// # Safety
     /// This is the last use of the context, and of all that was made in it.
     pub(super) unsafe fn release(&self) -> Result<()> {
+        let _pass = Pass::ask()?;
         // SAFETY: it matches the retain, by the caller's promise.
         let code = unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
         self.driver.check("releasing the context", code)
     }
 
     pub(super) fn enter(&self) -> Result<Current> {
-        let driver = self.driver;
+        let (driver, pass) = (self.driver, Pass::ask()?);
         // SAFETY: the context is retained.
         driver.check("entering the context", unsafe {
             (driver.cuCtxPushCurrent_v2)(self.handle)
@@ -101,6 +104,7 @@ impl Context {
         Ok(Current {
             driver,
             capture_mode,
+            _pass: pass,
             _this_thread: PhantomData,
         })
     }
@@ -112,6 +116,7 @@ impl Context {
 pub(super) struct Current {
     pub(super) driver: &'static Driver,
     capture_mode: Option<c_uint>,
+    _pass: Pass,
     _this_thread: PhantomData<*const ()>,
 }
 
@@ -161,13 +166,16 @@ impl Current {
         let mut status = NOT_CAPTURING;
         // SAFETY: the type's rule, and a valid out pointer.
         let code = unsafe { (self.driver.cuStreamIsCapturing)(stream.0, &mut status) };
-        self.driver
-            .check("looking at the consumer's stream", code)?;
-        if status != NOT_CAPTURING {
+        // This code is the default stream's answer while a stream that is ordered with it captures.
+        if code.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+            || code.is_success() && status != NOT_CAPTURING
+        {
             return Err(Error::invalid(
                 "a batch was taken or let go on a stream that is capturing a graph; do both outside the capture",
             ));
         }
+        self.driver
+            .check("looking at the consumer's stream", code)?;
         self.record(event, stream)
     }
 

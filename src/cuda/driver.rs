@@ -1,13 +1,13 @@
 //! Finds the CUDA driver and its functions. A driver that is missing, old or broken gives an error,
 //! never a panic, and nothing is loaded before the first call.
 //!
-//! cudarc opens the library and supplies the types. The functions are looked up here, all at once:
-//! cudarc's own wrappers panic on a missing one, and return an enum that cannot hold the codes of a
-//! newer driver.
+//! cudarc supplies the types. Its loader prefers `libcuda.so`, which may be the toolkit's stub or
+//! another driver than the trainer's. Its wrappers panic on a missing function, and return an enum
+//! that cannot hold the codes of a newer driver.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUresult, CUstream};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUevent, CUresult, CUstream};
 use once_cell::race::OnceBox;
 
 use crate::os::fork::Origin;
@@ -39,15 +39,15 @@ macro_rules! functions {
 
         impl Driver {
             /// # Safety
-            /// `is_culib_present` has said yes.
-            unsafe fn look_up() -> Result<Self> {
-                // SAFETY: cudarc never unloads the library, and each type is that of `cuda.h`.
+            /// `library` came from `open`.
+            unsafe fn look_up(library: *mut c_void) -> Result<Self> {
+                // SAFETY: the library is never unloaded, and each type is that of `cuda.h`.
                 unsafe {
-                    let library = sys::culib();
                     Ok(Self {
-                        $($symbol: *library
-                            .get(stringify!($symbol).as_bytes())
-                            .map_err(|_| too_old(stringify!($symbol)))?,)*
+                        $($symbol: std::mem::transmute::<
+                            *mut c_void,
+                            unsafe extern "C" fn($($argument),*) -> Code,
+                        >(find(library, concat!(stringify!($symbol), "\0"))?),)*
                     })
                 }
             }
@@ -87,17 +87,7 @@ static DRIVER: OnceBox<Driver> = OnceBox::new();
 impl Driver {
     /// The initialised driver. Racing threads each load it, as a lock would not survive `fork`.
     pub(super) fn get() -> Result<&'static Self> {
-        // SAFETY: this runs the driver's initialisers, as any use of CUDA does.
-        if LOADED_IN.get().is_none() && !unsafe { sys::is_culib_present() } {
-            return Err(Error::fixed(
-                Status::Unavailable,
-                "no CUDA driver was found (libcuda.so.1 cannot be loaded); the feed needs an NVIDIA GPU and its driver",
-            ));
-        }
-        if LOADED_IN
-            .get_or_init(|| Box::new(Origin::current()))
-            .is_inherited()
-        {
+        if LOADED_IN.get().is_some_and(|origin| origin.is_inherited()) {
             return Err(Error::fixed(
                 Status::Unavailable,
                 "CUDA cannot be used in a child that was forked after its parent started the driver; fork first, or spawn the child",
@@ -107,8 +97,10 @@ impl Driver {
     }
 
     fn load() -> Result<Self> {
-        // SAFETY: `get` has found the library.
-        let driver = unsafe { Self::look_up() }?;
+        let library = open()?;
+        LOADED_IN.get_or_init(|| Box::new(Origin::current()));
+        // SAFETY: it has just been opened.
+        let driver = unsafe { Self::look_up(library) }?;
         // SAFETY: the flags must be zero.
         let code = unsafe { (driver.cuInit)(0) };
         if !code.is_success() {
@@ -172,9 +164,37 @@ impl Driver {
     }
 }
 
-fn too_old(symbol: &str) -> Error {
-    Error::new(
+/// Opens the driver under the name that the CUDA runtime uses, so that the process has just one.
+fn open() -> Result<*mut c_void> {
+    // SAFETY: this runs the driver's initialisers, as any use of CUDA does.
+    let library = unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) };
+    if !library.is_null() {
+        return Ok(library);
+    }
+    // SAFETY: it gives NULL, or a string that lasts until this thread next calls the loader.
+    let reason = unsafe { libc::dlerror().as_ref().map(|text| CStr::from_ptr(text)) };
+    Err(Error::new(
         Status::Unavailable,
-        format!("the CUDA driver lacks {symbol}; install a driver for CUDA 11 or later"),
-    )
+        format!(
+            "no CUDA driver was found ({}); the feed needs an NVIDIA GPU and its driver",
+            reason.unwrap_or(c"libcuda.so.1").to_string_lossy()
+        ),
+    ))
+}
+
+/// # Safety
+/// `library` came from `open`, and `symbol` ends in NUL.
+unsafe fn find(library: *mut c_void, symbol: &str) -> Result<*mut c_void> {
+    // SAFETY: the caller's promise.
+    let function = unsafe { libc::dlsym(library, symbol.as_ptr().cast()) };
+    if function.is_null() {
+        return Err(Error::new(
+            Status::Unavailable,
+            format!(
+                "the CUDA driver lacks {}; install a driver for CUDA 11 or later",
+                symbol.trim_end_matches('\0')
+            ),
+        ));
+    }
+    Ok(function)
 }

@@ -1,11 +1,11 @@
-//! Keeps a feed's own thread out of the driver while the driver's exit handlers take it apart.
+//! Keeps the feed's calls out of the driver while the driver's exit handlers take it apart.
 //! Whatever has not been freed by then goes with the process.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use crate::Deadline;
 use crate::os::fork::PerProcess;
+use crate::{Deadline, Error, Result, Status};
 
 /// A free waits for every running kernel, and one that never ends must not hold up the exit.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -36,11 +36,23 @@ extern "C" fn close_gate() {
     }
 }
 
-/// Runs `body`, or gives `None` if the process is exiting.
-pub(super) fn unless_exiting<T>(body: impl FnOnce() -> T) -> Option<T> {
-    let gate = GATE.get();
-    gate.inside.fetch_add(1, SeqCst);
-    let result = (!gate.closed.load(SeqCst)).then(body);
-    gate.inside.fetch_sub(1, SeqCst);
-    result
+/// Holds up the exit, briefly, while its holder is in the driver.
+pub(super) struct Pass(&'static Gate);
+
+impl Pass {
+    /// Gives `Cancelled` if the process is exiting.
+    pub(super) fn ask() -> Result<Self> {
+        let pass = Self(GATE.get());
+        pass.0.inside.fetch_add(1, SeqCst);
+        if pass.0.closed.load(SeqCst) {
+            return Err(Error::fixed(Status::Cancelled, "the process is exiting"));
+        }
+        Ok(pass)
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        self.0.inside.fetch_sub(1, SeqCst);
+    }
 }

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUdeviceptr};
 
 use super::context::{Context, Current, Event, Stream};
-use super::exit::unless_exiting;
 use crate::sync::{Mutex, lock};
 use crate::{Error, Result, Status};
 
@@ -23,7 +22,8 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub(super) const MOST_SLOTS: usize = 4096;
+    const MOST_SLOTS: usize = 4096;
+    const MOST_BYTES: usize = isize::MAX.unsigned_abs() - ALIGNMENT;
 
     pub(super) fn new(slots: usize, slot_bytes: usize) -> Result<Self> {
         if !(1..=Self::MOST_SLOTS).contains(&slots) {
@@ -32,7 +32,7 @@ impl Layout {
                 Self::MOST_SLOTS
             )));
         }
-        let fits = |stride: &usize| *stride > 0 && *stride <= isize::MAX.unsigned_abs() / slots;
+        let fits = |stride: &usize| *stride > 0 && *stride <= Self::MOST_BYTES / slots;
         match slot_bytes.checked_next_multiple_of(ALIGNMENT).filter(fits) {
             Some(stride) => Ok(Self {
                 slots,
@@ -45,9 +45,13 @@ impl Layout {
         }
     }
 
-    /// The size of each block.
-    pub(super) fn bytes(self) -> usize {
+    fn device_bytes(self) -> usize {
         self.slots * self.stride
+    }
+
+    /// With room to align the first slot, as the driver does not promise to start on a page.
+    fn pinned_bytes(self) -> usize {
+        self.device_bytes() + ALIGNMENT
     }
 }
 
@@ -80,7 +84,7 @@ impl Memory {
     /// Gives an event for each slot. After a failure, [`Memory::free`] frees what there is.
     pub(super) fn allocate(&mut self) -> Result<Vec<Event>> {
         let current = self.context.enter()?;
-        let (driver, bytes) = (current.driver, self.layout.bytes());
+        let (driver, bytes) = (current.driver, self.layout.device_bytes());
         self.stream = Some(current.new_stream()?);
         let events = (0..self.layout.slots)
             .map(|_| self.new_event(&current))
@@ -95,7 +99,7 @@ impl Memory {
         )?;
         self.device = device;
 
-        let mut host = null_mut();
+        let (mut host, bytes) = (null_mut(), self.layout.pinned_bytes());
         // SAFETY: a valid out pointer. Not write-combined, so that workers can read what they wrote.
         let code = unsafe { (driver.cuMemHostAlloc)(&mut host, bytes, CU_MEMHOSTALLOC_PORTABLE) };
         driver.check(
@@ -117,14 +121,11 @@ impl Memory {
 
     /// The pinned bytes and the device bytes that were allocated.
     pub(super) fn bytes(&self) -> (u64, u64) {
-        let block = |exists| {
-            if exists {
-                self.layout.bytes() as u64
-            } else {
-                0
-            }
-        };
-        (block(!self.host.is_null()), block(self.device != 0))
+        let block = |exists, bytes: usize| if exists { bytes as u64 } else { 0 };
+        (
+            block(!self.host.is_null(), self.layout.pinned_bytes()),
+            block(self.device != 0, self.layout.device_bytes()),
+        )
     }
 
     pub(super) fn stream(&self) -> Stream {
@@ -133,7 +134,8 @@ impl Memory {
     }
 
     pub(super) fn host(&self, slot: usize) -> *mut u8 {
-        self.host.wrapping_add(slot * self.layout.stride)
+        self.host
+            .map_addr(|start| start.next_multiple_of(ALIGNMENT) + slot * self.layout.stride)
     }
 
     pub(super) fn device(&self, slot: usize) -> CUdeviceptr {
@@ -153,20 +155,20 @@ impl Memory {
     }
 
     /// Waits for the GPU for as long as it takes, and frees everything. Gives the first error that
-    /// left something allocated.
+    /// left something allocated. At exit that is no error.
     ///
     /// # Safety
     /// Nothing uses this memory, its events or its context from now on.
     pub(super) unsafe fn free(&self) -> Result<()> {
         let events = std::mem::take(&mut *lock(&self.events));
         let started = Instant::now();
-        // An error is a broken context, in which nothing runs any more.
-        while let Some(Ok(false)) = unless_exiting(|| self.is_idle(&events)) {
+        // An error is the exit, or a broken context in which nothing runs any more.
+        while let Ok(false) = self.is_idle(&events) {
             std::thread::sleep(pause_after(started.elapsed()));
         }
         // SAFETY: the caller's promise, and the GPU has finished with it.
-        match unless_exiting(|| unsafe { self.destroy(&events).and(self.context.release()) }) {
-            Some(Err(error)) if error.status() != Status::Cancelled => Err(error),
+        match unsafe { self.destroy(&events).and(self.context.release()) } {
+            Err(error) if error.status() != Status::Cancelled => Err(error),
             _ => Ok(()),
         }
     }
@@ -184,6 +186,9 @@ impl Memory {
     }
 
     /// Tries every step, whatever the earlier ones gave.
+    ///
+    /// The pinned block goes first. Its free waits for every running kernel, and so also for a
+    /// reader whose stream was capturing, and could not be marked, when it let go of its batch.
     unsafe fn destroy(&self, events: &[Event]) -> Result<()> {
         let current = self.context.enter()?;
         let driver = current.driver;

@@ -1,8 +1,9 @@
 /* A stand-in for the CUDA driver, for tests on machines with no GPU. It never ships.
  *
  * It is as unkind as the real one may be. Each stream is a thread, copies read their source late,
- * frees wait for every stream, and freed memory is never mapped again, so a late touch faults. Any
- * misuse (no current context, a dead handle, freeing what is in use) aborts with a message.
+ * allocations do not start on a page, frees wait for every stream, and freed memory is never mapped
+ * again, so a late touch faults. Any misuse (no current context, a dead handle, freeing what is in
+ * use, a call after the driver's exit handler) aborts with a message.
  *
  * Functions named stand_in_* are for the tests: see stand_in.py. One lock guards all state. */
 
@@ -16,23 +17,25 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define ERRORS(X)        \
-  X(INVALID_VALUE, 1)    \
-  X(OUT_OF_MEMORY, 2)    \
-  X(NOT_INITIALIZED, 3)  \
-  X(DEINITIALIZED, 4)    \
-  X(STUB_LIBRARY, 34)    \
-  X(NO_DEVICE, 100)      \
-  X(INVALID_DEVICE, 101) \
-  X(INVALID_HANDLE, 400) \
-  X(NOT_READY, 600)      \
-  X(ILLEGAL_ADDRESS, 700)
+#define ERRORS(X)         \
+  X(INVALID_VALUE, 1)     \
+  X(OUT_OF_MEMORY, 2)     \
+  X(NOT_INITIALIZED, 3)   \
+  X(DEINITIALIZED, 4)     \
+  X(STUB_LIBRARY, 34)     \
+  X(NO_DEVICE, 100)       \
+  X(INVALID_DEVICE, 101)  \
+  X(INVALID_HANDLE, 400)  \
+  X(NOT_READY, 600)       \
+  X(ILLEGAL_ADDRESS, 700) \
+  X(STREAM_CAPTURE_IMPLICIT, 906)
 #define AS_ENUM(name, value) name = value,
 enum { DO_NOTHING = -1, SUCCESS = 0, ERRORS(AS_ENUM) };
 enum {
   DEVICES = 2,
   MOST = 4096,
   RELAXED = 2,
+  SKEW = 512,
   NON_BLOCKING = 1,
   DISABLE_TIMING = 2,
   WRITE_COMBINED = 4
@@ -112,7 +115,7 @@ static void begin(void) {
 
 static int refusal(const char* function) {
   require(initialised_in, "called before cuInit");
-  if (deinitialised) return DEINITIALIZED;
+  require(!deinitialised, "called after the exit handler");
   if (!injected.code || strcmp(injected.function, function) || injected.skip-- > 0) return SUCCESS;
   int code = injected.code;
   injected.code = SUCCESS;
@@ -239,7 +242,12 @@ int cuStreamQuery(void* handle) {
 
 int cuStreamIsCapturing(void* handle, unsigned* status) {
   ENTER_HEALTHY();
-  *status = stream_in(current(), handle)->capturing;
+  const stream* asked = stream_in(current(), handle);
+  for (stream* each = streams; each < streams + stream_count; each++) {
+    if (asked == each->context->legacy && each->blocking && each->capturing)
+      return leave(STREAM_CAPTURE_IMPLICIT);
+  }
+  *status = asked->capturing;
   return leave(SUCCESS);
 }
 
@@ -308,9 +316,11 @@ static int allocate(void** out, size_t bytes, bool pinned) {
   require_safe_for_capture();
   if (bytes == 0) return INVALID_VALUE;
   if (bytes > (size_t)4 << 30) return OUT_OF_MEMORY;
-  char* start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  char* start =
+      mmap(NULL, SKEW + bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return OUT_OF_MEMORY;
-  madvise(start, bytes, MADV_DONTFORK);
+  madvise(start, SKEW + bytes, MADV_DONTFORK);
+  start += SKEW;
   require(block_count < MOST, "too many allocations");
   blocks[block_count++] = (block){true, pinned, start, bytes, current()};
   allocations++;
@@ -339,7 +349,8 @@ static int release(void* start, bool pinned) {
   }
   blocked_frees--;
   found->alive = false;
-  mmap(start, found->bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+  mmap(found->start - SKEW, SKEW + found->bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
+       -1, 0);
   return sticky;
 }
 

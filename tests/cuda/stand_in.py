@@ -24,8 +24,6 @@ def build(directory, *flags):
     options += ["-Wl,-soname,libcuda.so.1,-z,nodelete", *flags]
     compiler = os.environ.get("CC", "cc")
     subprocess.run([compiler, *options, HERE / "stand_in.c", "-o", library], check=True, timeout=60)
-    # cudarc tries this name first, and must not find a real driver under it.
-    library.with_name("libcuda.so").symlink_to(library.name)
     paths = {"LD_LIBRARY_PATH": directory, "PYTHONPATH": f"{HERE}{os.pathsep}{HERE.parent}"}
     return {
         name: os.pathsep.join(filter(None, [str(path), os.environ.get(name)]))
@@ -54,6 +52,7 @@ finish = _control("finish", c_int, c_int)
 hold_copies = _control("hold_copies", c_int, c_int)
 synchronize = _control("synchronize", c_int, c_void_p)
 settle = _control("settle", c_int)
+make_blocking = _control("make_blocking", c_int, c_void_p)
 capture = _control("capture", c_int, c_void_p, c_int)
 inject = _control("inject", c_int, c_char_p, c_int, c_int)
 break_context = _control("break", c_int, c_int)

@@ -60,6 +60,13 @@ int stand_in_settle(void) {
   return leave(SUCCESS);
 }
 
+/* Orders the stream with the default one, as cudaStreamCreate does. */
+int stand_in_make_blocking(void* on) {
+  begin();
+  stream_in(contexts, on)->blocking = true;
+  return leave(SUCCESS);
+}
+
 int stand_in_capture(void* on, int capturing) {
   begin();
   stream_in(contexts, on)->capturing = capturing;

@@ -2,6 +2,7 @@
 
 import ctypes.util
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -71,6 +72,15 @@ def test_exit_does_not_wait_for_a_kernel_that_never_ends(driver):
         stand_in.stall(0)
     """
     assert run_python(source, env=driver).returncode == 0
+
+
+def test_the_toolkits_stub_does_not_hide_the_driver(driver, tmp_path):
+    # Like the stubs directory, this one has libcuda.so and no libcuda.so.1.
+    compiler = os.environ.get("CC", "cc")
+    run_ok([compiler, "-shared", "-xc", os.devnull, "-o", tmp_path / "libcuda.so"])
+    env = driver | {"LD_LIBRARY_PATH": f"{tmp_path}{os.pathsep}{driver['LD_LIBRARY_PATH']}"}
+    result = run_python("import unhang.cuda; unhang.cuda.Feed(0, 100)", env=env)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def unavailable(env):

@@ -1,7 +1,7 @@
 // The CUDA feed's handles as Python objects, under unhang/cuda.py.
 //
-// The driver can block while another thread frees memory, so calls into it drop the GIL. Such a
-// call works on a handle of its own, which no other thread can free meanwhile.
+// The driver can block while another thread frees memory, so the calls that start or order a copy
+// drop the GIL. Such a call works on a handle of its own, which no other thread can free meanwhile.
 #include "feed.h"
 
 typedef struct {

@@ -65,8 +65,23 @@ def a_graph_capture_is_not_disturbed():
     stand_in.capture(capturing, True)
     with Feed(0, SIZE) as feed, filled(feed, 1).send() as batch:
         raises(ValueError, "capturing a graph", batch.address, capturing)
-        assert read(batch)() == pattern(1)
+        stand_in.make_blocking(capturing)
+        raises(ValueError, "capturing a graph", batch.address, 0)
+        assert read(batch, stand_in.new_stream(0))() == pattern(1)
     assert feed.wait(20)
+
+
+@scenario
+def a_batch_dropped_inside_a_capture_outlives_its_kernels():
+    feed, stream = Feed(0, SIZE), stand_in.new_stream(0)
+    with filled(feed, 1).send() as batch:
+        batch.address(stream)
+        kernel, seen = stall(stream), read(batch, stream)
+        stand_in.capture(stream, True)
+    raises(unhang.Error, "capturing a graph", feed.acquire)
+    until(lambda: count("blocked_frees"))
+    finish(kernel)
+    assert seen() == pattern(1)
 
 
 @scenario

@@ -22,7 +22,8 @@ def batches_come_in_order_and_then_the_end():
     feed.close()
     entry = listing()
     assert (entry.name, entry.state, entry.capacity, entry.queued) == ("images", "closed", 5, 3)
-    assert entry.pinned_bytes == count("pinned_bytes") == entry.device_bytes >= 4 * SIZE
+    assert entry.pinned_bytes == count("pinned_bytes") >= 5 * SIZE
+    assert entry.device_bytes == count("device_bytes") >= 5 * SIZE
     raises(unhang.Closed, "closed", feed.acquire)
     raises(unhang.Closed, "closed", late.submit)
     assert read(sent.send())() == pattern(5)
@@ -34,12 +35,14 @@ def batches_come_in_order_and_then_the_end():
 @scenario
 def a_failure_comes_after_the_batches_before_it():
     feed, error = Feed(0, SIZE), KeyError("shard 7")
+    error.__context__ = context = OSError("what the producer was handling")
     filled(feed, 1).submit()
     feed.fail(error)
     feed.fail(OSError("a later one"))
     assert read(feed.next())() == pattern(1)
     feed.cancel()
     assert in_thread(feed.next)() is error and in_thread(feed.acquire)() is error
+    assert error.__context__ is context
 
     feed = Feed(0, SIZE)
     feed.fail(StopIteration())
