@@ -11,14 +11,16 @@ import itertools
 import operator
 import re
 import sys
-from collections.abc import Iterator
-from typing import Any, SupportsIndex
+from collections.abc import Callable
+from typing import Any, SupportsIndex, TypeVar
 
 from . import _native
 from ._dlpack import CPU, CUDA, Shape, View, stream_handle
 from ._errors import Closed, Error, Unavailable
 
 __all__ = ["Batch", "Feed", "Slot", "View", "device_count", "is_available"]
+
+_T = TypeVar("_T")
 
 
 def device_count() -> int:
@@ -117,8 +119,7 @@ class Slot(_native.FeedSlot):
         tag = next(feed._tags)
         feed._infos[tag] = info
         try:
-            with feed._raising_failure():
-                self._start_copy(size, tag)
+            feed._call(self._start_copy, size, tag)
         except (Error, ValueError):
             feed._infos.pop(tag, None)
             raise
@@ -127,8 +128,7 @@ class Slot(_native.FeedSlot):
     def send(self, nbytes: SupportsIndex | None = None, info: Any = None) -> Batch:
         """Starts copying the first `nbytes`, and returns the batch for you to pass on."""
         feed, size = self._unsent(nbytes)
-        with feed._raising_failure():
-            handle = self._start_copy(size, 0)
+        handle = feed._call(self._start_copy, size, 0)
         self._feed = None
         return Batch(handle, feed.device, size, info)
 
@@ -179,15 +179,13 @@ class Feed:
 
     def acquire(self, timeout: float | None = None) -> Slot:
         """Waits for a slot to fill. Raises `TimeoutError`, `Closed`, `Cancelled` or the failure."""
-        with self._raising_failure():
-            slot = Slot(self._handle, self.slot_bytes, timeout)
+        slot = self._call(Slot, self._handle, self.slot_bytes, timeout)
         slot._feed, slot.nbytes = self, self.slot_bytes
         return slot
 
     def next(self, timeout: float | None = None) -> Batch:
         """Waits for the oldest submitted batch, but not for its copy. Raises as `acquire` does."""
-        with self._raising_failure():
-            handle, nbytes, tag = self._handle.next(timeout)
+        handle, nbytes, tag = self._call(self._handle.next, timeout)
         return Batch(handle, self.device, nbytes, self._infos.pop(tag))
 
     def close(self) -> None:
@@ -217,11 +215,10 @@ class Feed:
         """Waits until the memory is freed: the feed has ended, and all its batches are gone."""
         return self._handle.wait(timeout)
 
-    @contextlib.contextmanager
-    def _raising_failure(self) -> Iterator[None]:
+    def _call(self, function: Callable[..., _T], *arguments: object) -> _T:
+        """Raises a producer's own exception, outside any `except`, so that it keeps its context."""
         try:
-            yield
-            return
+            return function(*arguments)
         except Error as error:
             failure = self._failures.get(str(error))
             if failure is None:
