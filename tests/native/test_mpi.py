@@ -64,6 +64,16 @@ def test_a_rank_that_is_late_or_disabled_harms_nobody(mpi, scenario):
     check_ended_well(launch(mpi, scenario))
 
 
+def test_clean_may_free_the_communicator():
+    check_ended_well(launch("mpich", "clean-frees"))
+
+
+def test_an_intercommunicator_is_refused():
+    result = launch("mpich", "intercommunicator")
+    assert result.returncode == 1
+    assert "MPI_Intercomm_merge" in result.stderr
+
+
 @each_mpi
 def test_an_mpi_error_costs_only_the_lifeline(mpi):
     result = launch(mpi, "refused-gather", UNHANG_JOIN="0.2")

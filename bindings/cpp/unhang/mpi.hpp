@@ -19,9 +19,12 @@ class MpiJob {
  public:
   MpiJob(MPI_Comm comm, const Rank& rank) : cards(comm, *rank.world_size) {}
 
-  void finalize() {
-    if (has_failed || !may_call_mpi()) return;
-    cards.complete();
+  void finalize_after(const std::function<void()>& hook) {
+    if (has_failed) return;
+    // First, as the hook may free the communicator.
+    if (may_call_mpi()) cards.complete();
+    if (hook) hook();
+    if (!may_call_mpi()) return;
     const int code = MPI_Finalize();
     // The work is done, and a program without the guard would not have looked at this.
     if (code != MPI_SUCCESS) {
@@ -88,10 +91,7 @@ inline GuardOptions with_mpi(GuardOptions options, const std::shared_ptr<MpiJob>
     options.finish_report = options.finish_report.value_or(forever);
     options.finish_timeout = options.finish_timeout.value_or(forever);
   }
-  options.clean = [job, hook = std::move(options.clean)] {
-    if (hook && !job->has_failed) hook();
-    job->finalize();
-  };
+  options.clean = [job, hook = std::move(options.clean)] { job->finalize_after(hook); };
   options.abort = [job, hook = std::move(options.abort)] { abort_after(hook, *job); };
   if (options.rendezvous || !options.rendezvous_directory.empty()) return options;
 
@@ -119,6 +119,13 @@ inline Rank rank(MPI_Comm comm) {
   if (comm == MPI_COMM_NULL) {
     throw Error(UNHANG_INVALID, "the communicator is MPI_COMM_NULL; pass MPI_COMM_WORLD");
   }
+  int is_between_groups = 0;
+  MPI_Comm_test_inter(comm, &is_between_groups);
+  if (is_between_groups != 0) {
+    throw Error(UNHANG_INVALID,
+                "an intercommunicator has no single numbering of its ranks; pass what "
+                "MPI_Intercomm_merge gives");
+  }
   int number = 0;
   int size = 1;
   MPI_Comm_rank(comm, &number);
@@ -133,7 +140,7 @@ inline Rank rank(MPI_Comm comm) {
 }
 
 /// `unhang::run` for an MPI job. Every rank of `comm` calls it after MPI_Init, as it would a
-/// collective, and `comm` must outlive the call.
+/// collective, and `comm` must last until `options.clean`, which may free it.
 ///
 /// After success it runs `options.clean`, then MPI_Finalize, and returns 0. After a failure it runs
 /// `options.on_failure` and `options.abort`, then MPI_Abort with UNHANG_EXIT_FAILED, which does not

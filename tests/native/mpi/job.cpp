@@ -13,6 +13,7 @@ namespace {
 
 int rank;
 std::string scenario;
+MPI_Comm freed = MPI_COMM_NULL;
 const std::thread::id main_thread = std::this_thread::get_id();
 
 void say(const char* what) {
@@ -81,6 +82,29 @@ int guard_two_halves() {
     if (!guard.wait_for_lifeline(20s)) say("wrong-lifeline");
     if (rank >= 2) std::this_thread::sleep_for(1s);
   });
+}
+
+// Rank 1 enters once rank 3 is inside, so the others' gather is still open when `clean` comes.
+int free_the_communicator_in_clean() {
+  MPI_Comm own;
+  MPI_Comm_dup(MPI_COMM_WORLD, &own);
+  unhang::GuardOptions options;
+  options.join = 200ms;
+  options.clean = [&own] { MPI_Comm_free(&own); };
+  if (rank == 1) MPI_Recv(nullptr, 0, MPI_INT, 3, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  return unhang::mpi::run(own, options, [](unhang::Guard&) {
+    if (rank == 3) MPI_Send(nullptr, 0, MPI_INT, 1, 0, MPI_COMM_WORLD);
+  });
+}
+
+// Rank 0 faces three ranks, so a gather would bring it more cards than its own group has.
+int guard_an_intercommunicator() {
+  MPI_Comm group, bridge;
+  MPI_Comm_split(MPI_COMM_WORLD, rank > 0, rank, &group);
+  MPI_Intercomm_create(group, 0, MPI_COMM_WORLD, rank > 0 ? 0 : 1, 0, &bridge);
+  const int status = unhang::mpi::run(bridge, [](unhang::Guard&) { say("wrong-body"); });
+  MPI_Finalize();
+  return status;
 }
 
 const std::map<std::string, void (*)(unhang::Guard&)> bodies = {
@@ -156,6 +180,16 @@ int MPI_Test(MPI_Request* request, int* is_done, MPI_Status* status) {
   return PMPI_Test(request, is_done, status);
 }
 
+int MPI_Comm_free(MPI_Comm* comm) {
+  freed = *comm;
+  return PMPI_Comm_free(comm);
+}
+
+int MPI_Comm_get_errhandler(MPI_Comm comm, MPI_Errhandler* handler) {
+  if (comm == freed) say("wrong-communicator");
+  return PMPI_Comm_get_errhandler(comm, handler);
+}
+
 int MPI_Abort(MPI_Comm comm, int status) {
   note_thread();
   say("abort");
@@ -180,6 +214,8 @@ int main(int argc, char** argv) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   if (scenario == "stock") return finalize_in_a_destructor();
   if (scenario == "halves") return guard_two_halves();
+  if (scenario == "clean-frees") return free_the_communicator_in_clean();
+  if (scenario == "intercommunicator") return guard_an_intercommunicator();
 
   unhang::GuardOptions options;
   options.stop_signals = {SIGUSR1};
