@@ -58,7 +58,8 @@ void stream_of_batches() {
   for (std::uint64_t tag : {1, 2}) {
     unhang::cuda::Slot slot = feed.acquire().value();
     CHECK(throws<unhang::Error>([&] { return slot.submit(65); }));
-    *slot.data<char>() = 'x';
+    CHECK(reinterpret_cast<std::uintptr_t>(slot.data()) % 4096 == 0);
+    std::memset(slot.data(), 'x', 64);
     CHECK(slot.submit(tag * 8, tag));
     CHECK(throws<unhang::Error>([&] { slot.data(); }));
   }
@@ -89,14 +90,32 @@ void failure_keeps_its_type() {
   CHECK(token.use_count() == 1);
 }
 
+void a_cancelled_producer_may_fail_the_feed() {
+  unhang::cuda::Feed feed(0, 64);
+  feed.cancel();
+  try {
+    feed.acquire();
+    CHECK(false);
+  } catch (const unhang::Cancelled&) {
+    feed.fail(std::current_exception());
+  }
+}
+
+// It is destroyed after the driver's exit handler has run.
+std::optional<unhang::cuda::Batch> kept_until_exit;
+
 int main() {
   CHECK(unhang::cuda::device_count() == 2);
   c_api();
   stream_of_batches();
   failure_keeps_its_type();
+  a_cancelled_producer_may_fail_the_feed();
   unhang_census* census = nullptr;
   CHECK(unhang_wait_for_threads(20000) == UNHANG_OK && unhang_census_new(&census) == UNHANG_OK);
   CHECK(unhang_census_count(census) == 0);
   unhang_census_free(census);
+  unhang::cuda::Feed feed(0, 64);
+  kept_until_exit = feed.acquire()->send(64);
+  kept_until_exit->data(nullptr);
   std::puts("passed");
 }

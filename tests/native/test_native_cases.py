@@ -13,6 +13,14 @@ def test_case(language, name):
     assert result.returncode == 0, result.stderr
 
 
+def test_a_late_failure_is_not_lost():
+    result = run_case("cpp", "a_failure_that_comes_too_late_is_printed_and_not_thrown")
+    assert result.stderr.splitlines() == [
+        f"unhang: a producer failed after its stream had ended: {text}"
+        for text in ("ShardError: corrupt shard", "no such file")
+    ]
+
+
 def test_the_sanitizers_see_a_leak():
     with pytest.raises(AssertionError, match="LeakSanitizer"):
         run_case("c", "leak_on_purpose")

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include <unhang/detail/fail.hpp>
 #include <unhang/detail/stream.hpp>
 
 namespace unhang::cuda {
@@ -128,17 +129,15 @@ class Feed : public detail::FeedStream {
   /// Ends the stream after the batches that are queued.
   void close() { detail::check(unhang_feed_close(native())); }
 
-  /// The consumer gets what is queued, then an Error with this message.
-  void fail(const std::string& message) {
-    detail::check(unhang_feed_fail(native(), message.c_str()));
+  /// The consumer gets what is queued, then an Error with this message. False if the stream was
+  /// closed or cancelled before: the failure is then printed.
+  bool fail(const std::string& message) {
+    return detail::fail_stream(unhang_feed_fail, native(), message);
   }
 
-  /// The consumer gets what is queued, then this exception.
-  void fail(const std::exception_ptr& exception) {
-    if (!exception) throw Error(UNHANG_INVALID, "fail: the exception is null; call it in a catch");
-    detail::set_error(exception);
-    detail::check(unhang_feed_fail_with_last_error(native()));
-    unhang_clear_error();
+  /// The same with an exception. A late Cancelled or PeerFailed is not printed.
+  bool fail(const std::exception_ptr& exception) {
+    return detail::fail_stream(unhang_feed_fail_with_last_error, native(), exception);
   }
 
   /// Whether the memory was freed in time. That needs the feed ended, and its slots and batches

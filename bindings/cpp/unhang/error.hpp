@@ -178,6 +178,13 @@ Owner create(Create function, Arguments... arguments) {
   return Owner(raw);
 }
 
+template <class Raw>
+unhang_stats stats_of(unhang_status (*fill)(Raw*, unhang_stats*), Raw* object) {
+  auto stats = sized<unhang_stats>();
+  check(fill(object, &stats));
+  return stats;
+}
+
 /// Reads text from a function that fills a buffer as snprintf does.
 template <class Fill, class Object>
 std::string read_text(Fill fill, Object* object) {

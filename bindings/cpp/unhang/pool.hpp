@@ -74,11 +74,7 @@ class Pool {
     return detail::ended_in_time(unhang_pool_wait(native(), timeout.milliseconds()));
   }
 
-  unhang_stats stats() const {
-    auto stats = detail::sized<unhang_stats>();
-    detail::check(unhang_pool_stats(native(), &stats));
-    return stats;
-  }
+  unhang_stats stats() const { return detail::stats_of(unhang_pool_stats, native()); }
 
   unhang_pool* native() const noexcept { return handle_.get(); }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include <unhang/detail/fail.hpp>
 #include <unhang/detail/stream.hpp>
 
 namespace unhang {
@@ -82,26 +83,20 @@ class Producer {
   /// Ends the stream for all producers.
   void close() { detail::check(unhang_producer_close(native())); }
 
-  /// Consumers get what is queued, then an Error with this message.
-  void fail(const std::string& message) {
-    detail::check(unhang_producer_fail(native(), message.c_str()));
+  /// Consumers get what is queued, then an Error with this message. False if the stream was closed
+  /// or cancelled before: the failure is then printed.
+  bool fail(const std::string& message) {
+    return detail::fail_stream(unhang_producer_fail, native(), message);
   }
 
-  /// Consumers get what is queued, then this exception.
-  void fail(const std::exception_ptr& exception) {
-    if (!exception) throw Error(UNHANG_INVALID, "fail: the exception is null; call it in a catch");
-    detail::set_error(exception);
-    detail::check(unhang_producer_fail_with_last_error(native()));
-    unhang_clear_error();
+  /// The same with an exception. A late Cancelled or PeerFailed is not printed.
+  bool fail(const std::exception_ptr& exception) {
+    return detail::fail_stream(unhang_producer_fail_with_last_error, native(), exception);
   }
 
   void cancel() { detail::check(unhang_producer_cancel(native())); }
 
-  unhang_stats stats() const {
-    auto stats = detail::sized<unhang_stats>();
-    detail::check(unhang_producer_stats(native(), &stats));
-    return stats;
-  }
+  unhang_stats stats() const { return detail::stats_of(unhang_producer_stats, native()); }
 
   unhang_producer* native() const noexcept { return handle_.get(); }
 

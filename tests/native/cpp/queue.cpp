@@ -101,6 +101,15 @@ TEST(every_consumer_gets_the_producers_own_exception) {
   CHECK(THROWN(ShardError, queue.consumer.clone().get()).shard == 7);
 }
 
+TEST(a_failure_that_comes_too_late_is_printed_and_not_thrown) {
+  auto queue = unhang::make_queue<int>();
+  queue.consumer.cancel();
+  CHECK(!queue.producer.fail(std::make_exception_ptr(unhang::Cancelled("an earlier stage"))));
+  CHECK(!queue.producer.fail(std::make_exception_ptr(ShardError(7))));
+  CHECK(!queue.producer.fail("no such file"));
+  CHECK(unhang::make_queue<int>().producer.fail("in time"));
+}
+
 TEST(negative_sizes_and_empty_handles_throw) {
   CHECK_CONTAINS(THROWN(unhang::Error, unhang::make_queue<int>(-1)).what(), "capacity is -1");
   CHECK_CONTAINS(THROWN(unhang::Error, unhang::Pool(-2)).what(), "workers is -2");

@@ -72,11 +72,7 @@ class Stream {
   /// Wakes everyone who waits on this stream. Never blocks.
   void cancel() { check(Cancel(native())); }
 
-  unhang_stats stats() const {
-    auto stats = sized<unhang_stats>();
-    check(Stats(native(), &stats));
-    return stats;
-  }
+  unhang_stats stats() const { return stats_of(Stats, native()); }
 
   Raw* native() const noexcept { return handle_.get(); }
 
