@@ -1,5 +1,6 @@
 """`unhang.torch.guard()` on real Gloo ranks, under each launcher."""
 
+import gzip
 import re
 import shutil
 import sys
@@ -113,14 +114,21 @@ def test_under_mpirun(tmp_path):
 
 
 def test_with_the_variables_of_srun(tmp_path):
+    # The rank that fails still runs its atexit handlers and closes its files.
+    log = """
+        import atexit, gzip
+        log = gzip.open(f"log{os.environ['SLURM_PROCID']}.gz", "wt")
+        atexit.register(log.write, "last words")
+    """
     env = by_hand(SLURM_STEP_NUM_TASKS=2, SLURM_NTASKS=2)
-    with Job(tmp_path, IMPORTS, GLOO_HANG, LAUNCHED) as job:
+    with Job(tmp_path, log, IMPORTS, GLOO_HANG, LAUNCHED) as job:
         for rank in range(2):
             job.start(SLURM_PROCID=rank, SLURM_LOCALID=rank, **env)
         ended = job.wait()
     assert [rank.status for rank in ended] == [FOLLOWED, 1]
     assert all("MemoryError: out of memory" in rank.err for rank in ended)
     assert [rank.err.count("Traceback") for rank in ended] == [0, 1]
+    assert gzip.decompress((tmp_path / "log1.gz").read_bytes()) == b"last words"
 
 
 def test_under_mp_spawn(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import traceback
@@ -11,6 +12,8 @@ from typing import Any
 
 from unhang import _native
 from unhang._errors import Error, describe
+from unhang._guard_options import interactive
+from unhang._guard_output import ExitAfterAtexit
 
 ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], Any]
 
@@ -133,6 +136,12 @@ def mark_printed(error: BaseException) -> None:
     _printed = (id(error), describe(error))
 
 
+def _ends_with_status_1(error: BaseException) -> bool:
+    trace = error.__traceback__
+    left_script = trace is not None and trace.tb_frame.f_back is None
+    return left_script and not isinstance(error, KeyboardInterrupt) and not interactive()
+
+
 class Uncaught:
     """A `sys.excepthook` that tells the guard first. The program's own hook always runs."""
 
@@ -156,5 +165,8 @@ class Uncaught:
         # Programs call the hook too, to log an error that they then survive.
         if getattr(sys, "last_value", None) is error:
             self.notify(error)
+            # Ctrl-C must end the process by its signal, which only the interpreter's exit does.
+            if "torch" in sys.modules and _ends_with_status_1(error):
+                atexit.register(ExitAfterAtexit())
         if _printed != (id(error), describe(error)) or not _only_prints(self.previous):
             self.previous(kind, error, trace)

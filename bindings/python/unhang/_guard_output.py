@@ -39,7 +39,26 @@ def exit_without_shutdown(status: int) -> NoReturn:
         with contextlib.suppress(Exception):
             if not isinstance(file, io.RawIOBase) and file.writable():
                 file.close()
+    if ctypes := sys.modules.get("ctypes"):
+        ctypes.CDLL(None).fflush(None)
     exit_at_once(status)
+
+
+class ExitAfterAtexit:
+    """An atexit handler that ends a failed rank once all the others have run.
+
+    With torch loaded, the rest of Python's shutdown is slow, and waits for Gloo's pending work.
+    atexit lets go of its handlers once it has run them all, so `__del__` comes after the last.
+    """
+
+    called = False
+
+    def __call__(self) -> None:
+        self.called = True
+
+    def __del__(self) -> None:
+        if self.called and (cause := _native.guard_cause()) is not None:
+            exit_without_shutdown(cause[-1])
 
 
 def print_stacks() -> None:
