@@ -34,7 +34,7 @@ def exit_without_shutdown(status: int) -> NoReturn:
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
     files = [item for item in objects if type(item) in kinds]
     # Text lies on a compressor, which lies on a buffer, which lies on a descriptor.
-    layers = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2}
+    layers: dict[type, int] = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2}
     for file in sorted(files, key=lambda file: layers.get(type(file), 1)):
         with contextlib.suppress(Exception):
             if not isinstance(file, io.RawIOBase) and file.writable():
