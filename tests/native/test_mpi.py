@@ -64,6 +64,10 @@ def test_a_rank_that_is_late_or_disabled_harms_nobody(mpi, scenario):
     check_ended_well(launch(mpi, scenario))
 
 
+def test_one_rank_may_call_mpi_finalize_itself():
+    check_ended_well(launch("openmpi", "one-finalizes-by-itself"))
+
+
 def test_clean_may_free_the_communicator():
     check_ended_well(launch("mpich", "clean-frees"))
 

@@ -10,6 +10,7 @@
 
 #include <unhang.hpp>
 #include <unhang/detail/mpi_cards.hpp>
+#include <unhang/detail/mpi_finalize.hpp>
 
 namespace unhang {
 namespace detail {
@@ -90,6 +91,8 @@ inline GuardOptions with_mpi(GuardOptions options, const std::shared_ptr<MpiJob>
   if (options.rank->world_size < all_ranks) {
     options.finish_report = options.finish_report.value_or(forever);
     options.finish_timeout = options.finish_timeout.value_or(forever);
+  } else {
+    finalize_together();
   }
   options.clean = [job, hook = std::move(options.clean)] { job->finalize_after(hook); };
   options.abort = [job, hook = std::move(options.abort)] { abort_after(hook, *job); };

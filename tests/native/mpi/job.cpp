@@ -75,6 +75,16 @@ int finalize_in_a_destructor() {
   return 1;
 }
 
+// Attributes are deleted in reverse, so this one goes after the guard's.
+void note_meeting_the_launcher() {
+#ifdef OPEN_MPI
+  int key = 0;
+  const auto note = [](MPI_Comm, int, void*, void*) { return say("wrong-early-finalize"), 0; };
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, note, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+#endif
+}
+
 int guard_two_halves() {
   MPI_Comm half;
   MPI_Comm_split(MPI_COMM_WORLD, rank / 2, rank, &half);
@@ -131,6 +141,11 @@ const std::map<std::string, void (*)(unhang::Guard&)> bodies = {
        train_until_connected(guard);
        if (rank == 2) std::this_thread::sleep_for(300ms);
        fail_on(2);
+     }},
+    {"one-finalizes-by-itself",
+     [](unhang::Guard& guard) {
+       train_until_connected(guard);
+       if (rank == 1) MPI_Finalize();
      }},
     {"slow-rank-zero",
      [](unhang::Guard&) {
@@ -217,6 +232,7 @@ int main(int argc, char** argv) {
   if (scenario == "clean-frees") return free_the_communicator_in_clean();
   if (scenario == "intercommunicator") return guard_an_intercommunicator();
 
+  if (scenario == "throw-after-the-rest-finish") note_meeting_the_launcher();
   unhang::GuardOptions options;
   options.stop_signals = {SIGUSR1};
   if (scenario == "finalizer-inside") options.deadline = 1500ms;
