@@ -6,9 +6,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import default_collate
 
 import torch
+
+from .worker import Worker
 
 _GATHERED = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _GATHERED |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -32,9 +34,10 @@ class Rows:
     index: torch.Tensor
 
 
-def rows_of(dataset: TensorDataset, collate: Callable[[Any], Any], indices: Any) -> Rows | None:
-    """None unless a gather gives just what the dataset and `collate` would, errors included."""
-    if collate is not default_collate or type(indices) is not list or not dataset.tensors:
+def rows_of(worker: Worker, indices: Any) -> Rows | None:
+    """None unless a gather gives just what the dataset and its collation would, errors included."""
+    dataset = worker.dataset
+    if worker.collate is not default_collate or type(indices) is not list or not dataset.tensors:
         return None
     if set(map(type, indices)) != {int} or min(indices) < 0:
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import reprlib
 import sys
 from collections.abc import Callable, Iterator
@@ -64,23 +65,25 @@ def indexed_fetcher(
         dataset = worker.dataset
         worker.key, worker.index, worker.generator = key, indices, None
         culprit = "the dataset, at index"
-        try:
-            if not batched:
-                samples = dataset[indices]
-            elif type(dataset) is TensorDataset and (
-                rows := rows_of(dataset, worker.collate, indices)
-            ):
-                samples = rows
-            elif _reads_whole_batches(dataset):
-                culprit = "the dataset, at one of the indices"
-                samples = dataset.__getitems__(indices)
-            elif turns is not None and type(indices) is list:
-                samples = turns.load(_load_each, worker, indices)
-            else:
-                samples = _load_each(worker, indices)
+
+        def collate(samples: Any) -> Any:
+            nonlocal culprit
             worker.index, worker.generator = indices, None
             culprit = "collate_fn, for the indices"
-            return number, pack(worker.collate, samples)
+            return pack(worker.collate, samples)
+
+        try:
+            if not batched:
+                return number, collate(dataset[indices])
+            if type(dataset) is TensorDataset and (rows := rows_of(worker, indices)):
+                return number, collate(rows)
+            if _reads_whole_batches(dataset):
+                culprit = "the dataset, at one of the indices"
+                return number, collate(dataset.__getitems__(indices))
+            if turns is None or type(indices) is not list:
+                return number, collate(_load_each(worker, indices))
+            load = functools.partial(_load_each, worker, indices)
+            return number, turns.run(load, collate, len(indices))
         except BaseException as error:
             if worker.info is None and isinstance(error, KeyboardInterrupt):
                 raise
