@@ -56,7 +56,9 @@ class Rank:
 
     def _read(self, timeout):
         """Takes in more lines. False means that the output has ended."""
-        ready = select.select([self.process.stdout], [], [], timeout)[0]
+        waiting = select.poll()
+        waiting.register(self.process.stdout)
+        ready = waiting.poll(timeout * 1000)
         assert ready, f"the rank is silent after {self.heard}\n{self.errors}"
         data = self.process.stdout.read(65536)
         *lines, self._unread = (self._unread + data).split(b"\n")
