@@ -229,6 +229,15 @@ pub extern "C" fn unhang_wait_for_jobs(timeout_ms: i64) -> unhang_status {
     call(|| registry::wait_for_jobs(pointers::timeout(timeout_ms, "timeout_ms")?))
 }
 
+/// As `unhang_wait_for_jobs`, for a language runtime that must finish its jobs before `exit` would.
+///
+/// If no job can start for a second, the maps that hold their workers are cancelled, and after
+/// another all read-ahead is. The time adds up over calls that return `UNHANG_TIMEOUT`.
+#[unsafe(no_mangle)]
+pub extern "C" fn unhang_finish_jobs(timeout_ms: i64) -> unhang_status {
+    call(|| registry::finish_jobs(pointers::timeout(timeout_ms, "timeout_ms")?))
+}
+
 /// Waits, under one deadline, until every thread that was told to stop is gone, but for the caller.
 ///
 /// `UNHANG_TIMEOUT` names the threads that are left, and the census then shows them as stuck.

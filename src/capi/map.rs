@@ -139,7 +139,7 @@ pub unsafe extern "C" fn unhang_map_cancel(map: *mut unhang_map) -> unhang_statu
 /// Waits until the source is closed and no thread is at work for the map. From one of the map's own
 /// callbacks it returns at once.
 ///
-/// If no worker is free, it closes a cancelled source that has no thread on the caller's. After a
+/// If no worker is free, it starts a thread to close a cancelled source that has none. After a
 /// cancel, `UNHANG_TIMEOUT` names the threads, and the census shows them as stuck.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_map_wait(map: *mut unhang_map, timeout_ms: i64) -> unhang_status {

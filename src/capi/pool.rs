@@ -145,6 +145,9 @@ pub unsafe extern "C" fn unhang_pool_cancel(pool: *mut unhang_pool) -> unhang_st
 /// Waits until the submitted jobs are done and, if the pool is closed with no live map, its threads
 /// are gone. On one of those it returns at once.
 ///
+/// A stopped map has `stop_timeout_ms` (1 s with `UNHANG_ZERO`), counted from its stop. After that
+/// its threads are reported on stderr, and the wait succeeds without them.
+///
 /// After a cancel, `UNHANG_TIMEOUT` names the threads, and the census shows them as stuck.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_pool_wait(

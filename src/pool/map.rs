@@ -19,9 +19,6 @@ use crate::{Deadline, Error, Result, Status};
 
 const CANCELLED: Error = Error::fixed(Status::Cancelled, "the map was cancelled");
 
-/// How long a thread that waits for a map to stop leaves the cleaning up to the pool's workers.
-const WORKERS_FIRST: Duration = Duration::from_millis(10);
-
 /// How to make a map.
 ///
 /// ```
@@ -114,6 +111,7 @@ impl MapOptions {
             pool: workers.clone(),
             interrupt: source.interrupt.clone(),
             reader: OnceLock::new(),
+            cleaner: OnceLock::new(),
             state: CachePadded::new(Mutex::new(state)),
             signals: Signals::default(),
         });
@@ -205,13 +203,6 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
             }
         }
     }
-
-    fn visiting_threads(&self) -> Vec<Thread> {
-        let state = lock(&self.state);
-        let visitors = state.visitors.iter().filter_map(|it| it.thread.as_ref());
-        let reader = self.reader.get().filter(|reader| reader.is_running());
-        visitors.chain(reader).cloned().collect()
-    }
 }
 
 impl<I: Send + 'static, O: Send + 'static> Outlet<O> for Mapping<I, O> {
@@ -233,29 +224,7 @@ impl<I: Send + 'static, O: Send + 'static> Outlet<O> for Mapping<I, O> {
     }
 
     fn join(&self, deadline: Deadline) -> Result<(), Vec<Thread>> {
-        let token = current::token();
-        let is_inside = (lock(&self.state).visitors.iter()).any(|it| it.token == token);
-        if is_inside || self.reader.get().is_some_and(Thread::is_current) {
-            return Ok(());
-        }
-        let (finished, is_finished) = (&self.signals.finished, || self.has(state::FINISHED));
-        let soon = match self.pool.is_own_thread() {
-            true => Deadline::Now,
-            false => deadline.min(Deadline::after(WORKERS_FIRST)),
-        };
-        if !finished.sleep(soon, is_finished) && deadline != Deadline::Now {
-            self.lend_a_hand(Role::Cleaner);
-        }
-        if !finished.sleep(deadline, is_finished) {
-            return Err(self.visiting_threads());
-        }
-        let mut left = threads::not_joined(self.reader.get(), deadline);
-        // This map may have been all that kept a closed pool's threads.
-        let pool = &self.pool;
-        if pool.has_dismissed_workers() && !pool.has_jobs() && !pool.is_own_thread() {
-            left.extend(pool.join(deadline));
-        }
-        left.is_empty().then_some(()).ok_or(left)
+        self.wait_for_end(deadline)
     }
 
     fn cancelled_at(&self) -> Option<Instant> {

@@ -21,6 +21,8 @@ pub(super) struct Mapping<I, O> {
     pub(super) pool: Arc<Workers>,
     pub(super) interrupt: Arc<Interrupt>,
     pub(super) reader: OnceLock<Thread>,
+    /// Cleans up after a stop if no worker is free to. `None` if the system refused the thread.
+    pub(super) cleaner: OnceLock<Option<Thread>>,
     pub(super) state: CachePadded<Mutex<MapState<I, O>>>,
     pub(super) signals: Signals,
 }
@@ -266,6 +268,8 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
             let failure = started.and_then(|()| self.read_while_wanted(&mut source));
             self.close(source, failure.err());
         });
+        // An input that was read after the stop must not have to wait for a worker.
+        self.lend_a_hand(Role::Cleaner);
     }
 
     fn read_while_wanted(&self, source: &mut Source<I>) -> Result<()> {
@@ -311,7 +315,11 @@ impl<I: Send + 'static, O: Send + 'static> Task for Mapping<I, O> {
         self.cancel_with(reason);
     }
 
-    fn is_live(&self) -> bool {
-        !self.has(state::OVER)
+    fn ended_at(&self) -> Option<Instant> {
+        lock(&self.state).ended_at()
+    }
+
+    fn join(&self, deadline: Deadline) -> Result<(), Vec<Thread>> {
+        self.wait_for_end(deadline)
     }
 }

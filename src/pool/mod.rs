@@ -21,9 +21,11 @@ mod mapping;
 #[cfg(all(test, loom))]
 mod models;
 mod state;
+mod stopping;
 mod window;
 mod workers;
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -206,22 +208,60 @@ impl Pool {
 
     /// Waits until the submitted jobs are done and, if the pool is closed with no live map, its
     /// threads are gone. On one of those it returns at once.
+    ///
+    /// A stopped map has the stop timeout (1 s if that is zero), counted from its stop. After that
+    /// its threads are reported on stderr, and the wait succeeds without them.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         let (workers, deadline) = (self.workers()?, Deadline::after(timeout));
         if workers.is_own_thread() {
             return Ok(());
         }
-        let jobs_are_done = workers.finish_jobs(deadline, || false);
+        // Dropping a cancelled job takes a worker, which a blocked map may never give back.
+        let has_only_dropped_jobs = || workers.stopped().is_some() && !workers.is_running_a_job();
+        let jobs_are_done = workers.finish_jobs(deadline, has_only_dropped_jobs);
+        if jobs_are_done && workers.is_ending() && !self.wait_for_ended_maps(deadline)? {
+            return Ok(());
+        }
         if workers.stopped().is_some() {
             return threads::verdict(workers.join(deadline), deadline);
         }
-        if workers.is_ending() {
-            return threads::still_running(workers.join(deadline));
-        }
-        jobs_are_done.then_some(()).ok_or_else(|| {
+        if !jobs_are_done {
             let message = format!("jobs are not done yet in pool {:?}", workers.name);
-            Error::new(Status::Timeout, message)
-        })
+            return Err(Error::new(Status::Timeout, message));
+        }
+        match workers.has_dismissed_workers() {
+            true => threads::still_running(workers.join(deadline)),
+            false => Ok(()),
+        }
+    }
+
+    /// Returns whether the maps have let the workers go. If not, they have had their time.
+    fn wait_for_ended_maps(&self, deadline: Deadline) -> Result<bool> {
+        let (workers, maps) = (&self.workers, self.workers.maps());
+        if maps.is_empty() || workers.has_given_up_on_maps.load(SeqCst) {
+            return Ok(maps.is_empty());
+        }
+        let allowed = match self.stop_timeout {
+            Duration::ZERO => threads::STOP_TIMEOUT,
+            given => given,
+        };
+        let last_end = maps.iter().filter_map(|map| map.ended_at()).max();
+        let used = last_end.map_or(Duration::ZERO, |end| end.elapsed());
+        let limit = Deadline::after(allowed.saturating_sub(used).max(threads::LAST_CHANCE));
+        let end = deadline.min(limit);
+        let unfinished: Vec<_> = maps.iter().filter_map(|map| map.join(end).err()).collect();
+        if unfinished.is_empty() {
+            return Ok(workers.has_dismissed_workers());
+        }
+        if used < allowed && !limit.has_passed() {
+            threads::still_running(unfinished.concat())?;
+            let message = format!("a map of pool {:?} has not stopped yet", workers.name);
+            return Err(Error::new(Status::Timeout, message));
+        }
+        if !workers.has_given_up_on_maps.swap(true, SeqCst) {
+            threads::report(unfinished.concat(), allowed);
+        }
+        Ok(false)
     }
 
     /// Its line of the census.
@@ -243,7 +283,10 @@ impl Drop for Pool {
         // A job that nobody has cancelled is not stuck, however long it takes.
         let deadline = Deadline::after(self.stop_timeout);
         let is_at_work = workers.stopped().is_none() && !workers.finish_jobs(deadline, || false);
-        if is_at_work || !workers.is_ending() {
+        if is_at_work || !workers.is_ending() || self.stop_timeout.is_zero() {
+            return;
+        }
+        if !workers.has_jobs() && matches!(self.wait_for_ended_maps(Deadline::Never), Ok(false)) {
             return;
         }
         // A worker that a map has reported as stuck has had its deadline.

@@ -43,7 +43,7 @@ pub(super) enum Role {
     Worker,
     /// A worker that consumes its own pool's map. It does one item, and only if nobody else will.
     Helper,
-    /// A thread that waits for the map to stop. It only cleans up.
+    /// It only cleans up, once the map has stopped.
     Cleaner,
     Reader,
 }
@@ -79,6 +79,7 @@ pub(super) struct MapState<I, O> {
     pub(super) cancelled: Option<(Error, Instant)>,
     pub(super) has_consumer: bool,
     pub(super) is_finished: bool,
+    seen_ended: Option<Instant>,
     full_since: Option<Instant>,
     full_before: Duration,
 }
@@ -98,6 +99,7 @@ impl<I, O> MapState<I, O> {
             cancelled: None,
             has_consumer: true,
             is_finished: false,
+            seen_ended: None,
             full_since: None,
             full_before: Duration::ZERO,
         }
@@ -124,7 +126,15 @@ impl<I, O> MapState<I, O> {
         self.cancelled.is_some() || self.window.is_halted
     }
 
-    fn has_work(&self) -> bool {
+    /// If only cleaning up is left: the time of the cancellation, or when that was first asked.
+    pub(super) fn ended_at(&mut self) -> Option<Instant> {
+        let cancelled = self.cancelled.as_ref().map(|(_, at)| *at);
+        let has_ended = self.is_stopped() || self.window.is_complete();
+        let since = || cancelled.unwrap_or_else(Instant::now);
+        has_ended.then(|| *self.seen_ended.get_or_insert_with(since))
+    }
+
+    pub(super) fn has_work(&self) -> bool {
         let has_turn = self.idle_source.is_some() && (self.is_stopped() || self.window.has_room());
         has_turn || self.window.has_input()
     }

@@ -24,9 +24,14 @@ pub(super) trait Task: Work {
     /// Signals only.
     fn stop(&self, reason: &Error);
 
-    /// For a map: whether it may still have work for the workers.
-    fn is_live(&self) -> bool {
-        false
+    /// For a map that has no more work for the workers but cleaning up: since when.
+    fn ended_at(&self) -> Option<Instant> {
+        None
+    }
+
+    /// For a map: waits until it has cleaned up, or returns the threads that hold that up.
+    fn join(&self, _deadline: Deadline) -> Result<(), Vec<Thread>> {
+        Ok(())
     }
 }
 
@@ -58,6 +63,7 @@ pub(super) struct Workers {
     excused: AtomicUsize,
     jobs_changed: Event,
     pub(super) has_reported_failure: AtomicBool,
+    pub(super) has_given_up_on_maps: AtomicBool,
 }
 
 impl Workers {
@@ -158,7 +164,8 @@ impl Workers {
 
     pub(super) fn note_job_finished(&self) {
         self.running.fetch_sub(1, SeqCst);
-        if self.unfinished.fetch_sub(1, SeqCst) - 1 <= self.excused.load(SeqCst) {
+        let left = self.unfinished.fetch_sub(1, SeqCst) - 1;
+        if left <= self.excused.load(SeqCst) || self.stopped().is_some() {
             self.jobs_changed.notify_all();
         }
     }
@@ -188,8 +195,13 @@ impl Workers {
 
     /// Whether the workers will leave once the jobs are done, with no further call.
     pub(super) fn is_ending(&self) -> bool {
-        let agenda = lock(&self.agenda);
-        self.stopped().is_some() || agenda.is_closed && !agenda.maps.iter().any(|map| map.is_live())
+        let is_closed = lock(&self.agenda).is_closed;
+        let has_ended = |map: &Arc<dyn Task>| map.ended_at().is_some();
+        self.stopped().is_some() || is_closed && self.maps().iter().all(has_ended)
+    }
+
+    pub(super) fn maps(&self) -> Vec<Arc<dyn Task>> {
+        lock(&self.agenda).maps.clone()
     }
 
     pub(super) fn has_dismissed_workers(&self) -> bool {
@@ -286,6 +298,12 @@ impl Listed for Workers {
         // A job that was running when a start hook failed has not been asked to stop by anyone.
         let is_cancelled = |(reason, _): &(Error, _)| reason.status() == Status::Cancelled;
         self.finish_jobs(deadline, || self.stopped().is_some_and(is_cancelled))
+    }
+
+    fn make_way_for_jobs(&self, reason: &Error) {
+        if self.has_jobs() {
+            self.maps().iter().for_each(|map| map.stop(reason));
+        }
     }
 
     fn is_running_a_job(&self) -> bool {

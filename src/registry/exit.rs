@@ -2,22 +2,38 @@
 //! and given one short deadline. A forked child has its own registry, so it waits only for its own.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::threads::STOP_TIMEOUT;
 use super::{State, current};
 use crate::os::fork::PerProcess;
 use crate::os::{at_exit, output};
 use crate::sync::clean_up;
-use crate::{Error, Status};
+use crate::{Error, Result, Status};
 
-/// After this many seconds, an exit that waits for jobs says so.
-const REPORT_AFTER_SECONDS: u32 = 60;
+const EXITING: Error = Error::fixed(Status::Cancelled, "the process is exiting");
+
+/// How often an exit that waits for jobs looks at what keeps them.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// After this many looks it says what it is waiting for.
+const REPORT_AFTER_LOOKS: u32 = 60;
 
 #[derive(Default)]
 struct Exit {
     is_armed: AtomicBool,
     is_by_worker: AtomicBool,
+    waiting: Mutex<Waiting>,
+}
+
+/// A wait for jobs, which may be spread over many calls.
+#[derive(Clone, Copy, Default)]
+struct Waiting {
+    since_last_look: Duration,
+    looks: u32,
+    /// The looks in a row that found no job running.
+    idle_looks: u32,
 }
 
 static EXIT: PerProcess<Exit> = PerProcess::new();
@@ -57,32 +73,58 @@ extern "C" fn handler() {
         let is_by_worker = current::thread().is_some();
         exit.is_by_worker.store(is_by_worker, Ordering::SeqCst);
         current::abandon_work();
-        finish_jobs();
-        cancel_read_ahead();
+        // Jobs go first, as one may need its prefetcher or its map to finish.
+        let _ = finish_jobs(Duration::MAX);
+        super::cancel_read_ahead(&EXITING);
         // What is known to be stuck has had its deadline and its report.
         let is_news = |entry: &super::Entry| entry.stats().state != State::Stuck;
         if let Err(stuck) = super::wait_for_some_threads(STOP_TIMEOUT, is_news) {
             output::warn(&format!("stuck: {stuck}; exiting anyway"));
         }
+        // A mapped function may have submitted one on its way out.
+        let _ = finish_jobs(Duration::MAX);
         exit.is_armed.store(false, Ordering::SeqCst);
     });
 }
 
-fn cancel_read_ahead() {
-    super::cancel_read_ahead(&Error::fixed(Status::Cancelled, "the process is exiting"));
+/// As [`super::wait_for_jobs`], for a program that is ending and has no more use for its maps.
+///
+/// If no job can start for a second, the maps that hold their workers are cancelled, and after
+/// another all read-ahead is. The time adds up over calls that time out.
+pub fn finish_jobs(timeout: Duration) -> Result<()> {
+    let start = Instant::now();
+    let shared = || (EXIT.get().waiting.lock()).unwrap_or_else(PoisonError::into_inner);
+    let mut waiting = std::mem::take(&mut *shared());
+    loop {
+        let slice = LOOK_EVERY.min(timeout.saturating_sub(start.elapsed()));
+        let Err(busy) = super::wait_for_jobs(slice) else {
+            return Ok(());
+        };
+        waiting.since_last_look += slice;
+        if waiting.since_last_look >= LOOK_EVERY {
+            waiting.look(&busy);
+        }
+        if start.elapsed() >= timeout {
+            *shared() = waiting;
+            return Err(busy);
+        }
+    }
 }
 
-/// Jobs go first, as one may need its prefetcher or its map to finish.
-fn finish_jobs() {
-    let mut seconds = 0;
-    while let Err(busy) = super::wait_for_jobs(Duration::from_secs(1)) {
-        let pools = super::snapshot();
-        if !pools.iter().any(|pool| pool.object.is_running_a_job()) {
-            // Blocked maps hold the workers that the jobs are waiting for.
-            cancel_read_ahead();
+impl Waiting {
+    fn look(&mut self, busy: &Error) {
+        let all = super::snapshot();
+        let is_idle = !all.iter().any(|it| it.object.is_running_a_job());
+        self.since_last_look = Duration::ZERO;
+        self.looks += 1;
+        self.idle_looks = if is_idle { self.idle_looks + 1 } else { 0 };
+        match self.idle_looks {
+            0 => {}
+            1 => (all.iter()).for_each(|it| it.object.make_way_for_jobs(&EXITING)),
+            // A mapped function may itself be waiting for a prefetcher.
+            _ => super::cancel_read_ahead(&EXITING),
         }
-        seconds += 1;
-        if seconds == REPORT_AFTER_SECONDS {
+        if self.looks == REPORT_AFTER_LOOKS {
             output::warn(&format!(
                 "the exit is waiting, as {busy}; cancel a pool before exit to drop its jobs"
             ));

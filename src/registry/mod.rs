@@ -25,6 +25,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use current::{ThreadHooks, cancelled};
+pub use exit::finish_jobs;
 pub(crate) use stats::nanoseconds;
 pub use stats::{Kind, State, Stats, to_json};
 pub(crate) use threads::Thread;
@@ -57,6 +58,9 @@ pub(crate) trait Listed: Send + Sync {
     fn wait_for_jobs(&self, _deadline: Deadline) -> bool {
         true
     }
+
+    /// Cancels whatever holds the threads that its jobs are waiting for. It only signals.
+    fn make_way_for_jobs(&self, _reason: &Error) {}
 
     /// Whether one of its jobs is on a thread now.
     fn is_running_a_job(&self) -> bool {

@@ -16,7 +16,7 @@ use crate::{Deadline, Error, Result, Status};
 pub(crate) const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The wait for a thread that has sat out another's deadline already.
-const LAST_CHANCE: Duration = Duration::from_millis(20);
+pub(crate) const LAST_CHANCE: Duration = Duration::from_millis(20);
 
 /// The most threads that a message names.
 const MOST_NAMED: usize = 16;
@@ -220,9 +220,17 @@ pub(crate) fn wait_or_report(
         true => timeout.min(LAST_CHANCE),
         false => timeout,
     };
-    let (start, deadline) = (Instant::now(), Deadline::after(allowed));
-    if let Err(stuck) = verdict(wait(deadline), deadline) {
+    let start = Instant::now();
+    let left = wait(Deadline::after(allowed));
+    if !left.is_empty() {
         note_expired(start, allowed);
+        report(left, timeout);
+    }
+}
+
+/// Marks and names the threads that have outstayed `timeout`, if there are any.
+pub(crate) fn report(left: Vec<Thread>, timeout: Duration) {
+    if let Err(stuck) = verdict(left, Deadline::Never) {
         output::warn(&format!(
             "stuck: {stuck} after {timeout:?}, and will clean up on return. To stop sooner, check for cancellation in long callbacks, and give a blocking source an interrupt"
         ));

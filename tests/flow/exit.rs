@@ -86,6 +86,23 @@ fn the_only_worker_may_exit_with_jobs_behind_it() {
 }
 
 #[test]
+fn a_job_that_a_cancelled_map_submits_is_finished() {
+    let outcome = in_child(|| {
+        let (pool, saver, entered) = (Pool::new(1)?, Pool::new(1)?, Latch::default());
+        let (saver, own): (&Pool, _) = (Box::leak(Box::new(saver)), entered.clone());
+        let _map = pool.map([0], move |_| {
+            own.open();
+            until(unhang::registry::cancelled);
+            let save = || (std::thread::sleep(4 * BRIEFLY), say("saved")()).1;
+            saver.submit(save).map(drop)
+        })?;
+        entered.wait();
+        exit(0)
+    });
+    assert_eq!(outcome, (0, "saved\n".into()));
+}
+
+#[test]
 fn stuck_sources_are_reported_once_and_the_status_is_kept() {
     let (status, printed) = in_child(|| {
         let _stuck = ["left", "right"].map(|name| {

@@ -145,6 +145,40 @@ fn it_stops_though_every_worker_is_busy() {
 }
 
 #[test]
+fn a_close_that_blocks_holds_neither_a_wait_nor_a_drop() {
+    each_way(|options| {
+        let (pool, closing) = (Pool::new(1).unwrap(), Trap::default());
+        let ((busy, _), own) = (occupy(&pool), closing.clone());
+        let source = Source::new(0..).on_close(move || own.enter());
+        let map = options.stop_timeout(BRIEFLY).start(&pool, source, Ok);
+        let map = map.unwrap();
+        map.cancel().unwrap();
+        assert_eq!(status(map.wait(BRIEFLY)), Status::Timeout);
+        closing.entered.wait();
+        drop(map);
+        closing.exit.open();
+        busy.exit.open();
+    });
+}
+
+#[test]
+fn its_pool_gives_up_on_a_blocked_source_however_the_wait_is_sliced() {
+    each_way(|options| {
+        let pool = pool::Options::new().workers(2).stop_timeout(4 * BRIEFLY);
+        let (pool, trap) = (pool.start().unwrap(), Trap::default());
+        let own = trap.clone();
+        let source = Source::new((0..).inspect(move |_| own.enter()));
+        let map = options.start(&pool, source, Ok).unwrap();
+        trap.entered.wait();
+        map.cancel().unwrap();
+        pool.close().unwrap();
+        until(|| pool.wait(BRIEFLY).is_ok());
+        assert_eq!(map.stats().unwrap().state, State::Stuck);
+        trap.exit.open();
+    });
+}
+
+#[test]
 fn maps_nest_and_chain_on_one_pool() {
     each_way(|options| {
         for workers in [1, 2, 3] {
