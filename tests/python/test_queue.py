@@ -4,6 +4,7 @@ import gc
 import pickle
 import queue
 import sys
+import threading
 import weakref
 
 import pytest
@@ -211,3 +212,31 @@ def test_the_census_has_names_and_counts():
     assert (row.kind, row.state, row.capacity) == ("queue", "running", 4)
     assert (row.queued, row.produced, row.consumed) == (1, 2, 1)
     assert row.name == "batches \\udc80\\x00é"
+
+
+def test_fail_has_failed_the_queue_when_it_returns():
+    q, entered, go = unhang.Queue(), threading.Event(), threading.Event()
+
+    class SlowToDescribe(Exception):
+        def __str__(self):
+            entered.set()
+            go.wait()
+            return "slow"
+
+    slow = Background(q.fail, SlowToDescribe())
+    entered.wait()
+    q.fail(ValueError("quick"))
+    q.close()
+    go.set()
+    assert slow.outcome() is None
+    with pytest.raises(ValueError, match="quick"):
+        list(q)
+
+
+def test_join_raises_the_failure_of_a_consumer_that_has_gone():
+    q, error = unhang.Queue(), ValueError("disk full")
+    q.put(1)
+    joiner = Background(q.join)
+    q.fail(error)
+    assert joiner.outcome() is error
+    assert (q.qsize(), q.unfinished_tasks) == (1, 1)

@@ -7,6 +7,8 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
+#include "parking.h"
+
 static atomic_bool closed;
 // Threads between their look at `closed` and having the GIL. All orderings are sequentially
 // consistent, so either a thread sees the gate closed or the closer sees the thread.
@@ -16,36 +18,13 @@ unsigned long unhang_py_forks;
 
 typedef struct {
   long depth;  // a worker is at 1 between its callbacks
-  void* parking;
+  Parking* parking;
   PyThreadState* worker_state;  // NULL on other threads
   bool holds_gil;
   long breathed;
 } Thread;
 
 static _Thread_local Thread this_thread;
-
-// Before 3.13.8, CPython ends a thread that wants the GIL at shutdown with pthread_exit. Unwinding
-// that through Rust, or through a C++ extension's destructors, aborts the process. The C library
-// runs a clean-up record that lies off the stack before it unwinds any frame, so park from there.
-struct _pthread_cleanup_buffer;
-void _pthread_cleanup_push(struct _pthread_cleanup_buffer*, void (*)(void*), void*);
-void _pthread_cleanup_pop(struct _pthread_cleanup_buffer*, int);
-enum { CLEANUP_RECORD_SIZE = 8 * sizeof(void*) };
-
-static void park(void* unused) {
-  for (;;) pause();
-}
-
-static void arm_parking(void) {
-  this_thread.parking = malloc(CLEANUP_RECORD_SIZE);
-  if (this_thread.parking) _pthread_cleanup_push(this_thread.parking, park, NULL);
-}
-
-static void disarm_parking(void) {
-  if (this_thread.parking) _pthread_cleanup_pop(this_thread.parking, 0);
-  free(this_thread.parking);
-  this_thread.parking = NULL;
-}
 
 static bool is_between_callbacks(const Thread* thread) {
   return thread->worker_state && thread->depth == 1;
@@ -83,7 +62,7 @@ void unhang_py_detach(void) {
   if (!resume(&this_thread)) return;
   // Finalisers of thread-local objects run in here, as nested visits.
   PyGILState_Release(PyGILState_UNLOCKED);
-  disarm_parking();
+  unhang_py_disarm_parking(this_thread.parking);
   this_thread = (Thread){0};
 }
 
@@ -95,7 +74,7 @@ bool unhang_py_enter(unhang_py_visit* visit) {
   atomic_fetch_add(&entering, 1);
   bool admitted = !atomic_load(&closed) || PyGILState_GetThisThreadState();
   if (admitted) {
-    if (thread->depth++ == 0) arm_parking();
+    if (thread->depth++ == 0) thread->parking = unhang_py_arm_parking();
     visit->state = PyGILState_Ensure();
   }
   atomic_fetch_sub(&entering, 1);
@@ -104,7 +83,7 @@ bool unhang_py_enter(unhang_py_visit* visit) {
 
 void unhang_py_leave(unhang_py_visit* visit) {
   if (!visit->keeps_gil) PyGILState_Release(visit->state);
-  if (--this_thread.depth == 0) disarm_parking();
+  if (--this_thread.depth == 0) unhang_py_disarm_parking(this_thread.parking);
 }
 
 unhang_status unhang_py_too_late(void) { return unhang_set_error("Python is shutting down"); }
@@ -118,11 +97,20 @@ void unhang_py_release(void* object) {
   unhang_py_leave(&visit);
 }
 
+// Returns False, and leaves it open, while a job is unfinished: the library's own exit handler
+// would wait for ever for one that is parked. Submitting takes the GIL, so none slips in after the
+// look.
 static PyObject* close_gate(PyObject* module, PyObject* unused) {
+  if (unhang_wait_for_jobs(0) == UNHANG_TIMEOUT) Py_RETURN_FALSE;
   atomic_store(&closed, true);
   PyThreadState* state = PyEval_SaveThread();
   for (int tries = 0; atomic_load(&entering) > 0 && tries < 10000; tries++) usleep(100);
   PyEval_RestoreThread(state);
+  Py_RETURN_TRUE;
+}
+
+static PyObject* leak(PyObject* module, PyObject* object) {
+  Py_INCREF(object);
   Py_RETURN_NONE;
 }
 
@@ -137,6 +125,7 @@ static void forget_other_threads(void) {
 
 static PyMethodDef functions[] = {
     {"close_gate", close_gate, METH_NOARGS, NULL},
+    {"leak", leak, METH_O, NULL},
     {"gate_is_closed", gate_is_closed, METH_NOARGS, NULL},
     {0},
 };

@@ -62,6 +62,10 @@ static unhang_status run_job(void* job) {
 static void release_job(void* job) { call_job(job, "release", true); }
 
 static PyObject* pool_submit(Pool* self, PyObject* job) {
+  if (unhang_py_gate_is_closed()) {
+    return unhang_py_raise_named("Closed",
+                                 "cannot schedule new futures after interpreter shutdown");
+  }
   unhang_status status = unhang_pool_submit(self->pool, run_job, Py_NewRef(job), release_job, NULL);
   if (status != UNHANG_OK) Py_DECREF(job);
   return unhang_py_none_or_raise(status);

@@ -185,11 +185,13 @@ static PyObject* queue_fail(Queue* self, PyObject* error) {
   if (!PyExceptionInstance_Check(error)) {
     return PyErr_Format(PyExc_TypeError, "fail() takes an exception object, not %R", error);
   }
-  if (self->failure) Py_RETURN_NONE;
-  self->failure = Py_NewRef(error);
+  // This runs the error's __str__, and so other threads. Nothing after it does.
   unhang_py_fail_borrowed(error);
-  unhang_status status = unhang_producer_fail_with_last_error(self->producer);
-  if (status != UNHANG_OK) return unhang_py_raise(status);
+  if (!self->failure) {
+    unhang_status status = unhang_producer_fail_with_last_error(self->producer);
+    if (status != UNHANG_OK) return unhang_py_raise(status);
+    self->failure = Py_NewRef(error);
+  }
   unhang_clear_error();
   Py_RETURN_NONE;
 }
@@ -241,7 +243,11 @@ static int queue_clear(Queue* self) {
   unhang_consumer* consumer = self->consumer;
   self->producer = NULL;
   self->consumer = NULL;
+  // One visit round them all makes the release of each item cheap.
+  unhang_py_visit visit;
+  const bool visits = consumer && unhang_consumer_length(consumer) > 1 && unhang_py_enter(&visit);
   unhang_consumer_free(consumer);
+  if (visits) unhang_py_leave(&visit);
   unhang_producer_free(producer);
   // A forked child must not finalise the parent's items.
   if (self->forks == unhang_py_forks) shelf_clear(&self->shelf);

@@ -41,8 +41,21 @@ static unhang_status try_jobs(void* unused, int64_t timeout_ms) {
   return unhang_wait_for_jobs(timeout_ms);
 }
 
-static PyObject* wait_for_jobs(PyObject* module, PyObject* unused) {
-  return unhang_py_none_or_raise(unhang_py_wait(try_jobs, NULL, UNHANG_FOREVER));
+// Returns whether they were done in time.
+static PyObject* wait_for_jobs(PyObject* module, PyObject* timeout) {
+  int64_t timeout_ms;
+  if (!unhang_py_timeout(timeout, &timeout_ms)) return NULL;
+  unhang_status status = unhang_py_wait(try_jobs, NULL, timeout_ms);
+  const bool has_answer = status == UNHANG_OK || status == UNHANG_TIMEOUT;
+  return has_answer ? PyBool_FromLong(status == UNHANG_OK) : unhang_py_raise(status);
+}
+
+static unhang_status try_finish(void* unused, int64_t timeout_ms) {
+  return unhang_finish_jobs(timeout_ms);
+}
+
+static PyObject* finish_jobs(PyObject* module, PyObject* unused) {
+  return unhang_py_none_or_raise(unhang_py_wait(try_finish, NULL, UNHANG_FOREVER));
 }
 
 static unhang_status try_threads(void* unused, int64_t timeout_ms) {
@@ -68,7 +81,8 @@ static PyMethodDef functions[] = {
     {"census", census, METH_NOARGS, NULL},
     {"cancel_all", cancel_all, METH_NOARGS, NULL},
     {"cancel_read_ahead", cancel_read_ahead, METH_NOARGS, NULL},
-    {"wait_for_jobs", wait_for_jobs, METH_NOARGS, NULL},
+    {"wait_for_jobs", wait_for_jobs, METH_O, NULL},
+    {"finish_jobs", finish_jobs, METH_NOARGS, NULL},
     {"wait_for_threads", wait_for_threads, METH_O, NULL},
     {"cancelled", cancelled, METH_NOARGS, NULL},
     {"worker_index", worker_index, METH_NOARGS, NULL},

@@ -61,9 +61,13 @@ static void leave(Stream* self) {
   self->prefetch = NULL;
   self->map = NULL;
   self->work = NULL;
+  // One visit round them all makes the release of each item cheap.
+  unhang_py_visit visit;
+  const bool visits = unhang_py_enter(&visit);
   unhang_prefetch_free(old.prefetch);
   unhang_map_free(old.map);
   work_release(old.work);
+  if (visits) unhang_py_leave(&visit);
 }
 
 static bool can_wait(Stream* self) {

@@ -1,5 +1,6 @@
 """What is alive in this process, and where its time goes."""
 
+import sys
 from typing import NamedTuple
 
 from unhang import _native
@@ -37,4 +38,8 @@ def census() -> list[Stats]:
 
 def cancel_all() -> None:
     """Cancels everything in the census, and does not wait. Objects made afterwards work."""
+    jobs = sys.modules.get("unhang._jobs")  # Loaded with the first Pool.
+    dropped = jobs.unstarted_jobs() if jobs and hasattr(jobs, "unstarted_jobs") else []
     _native.cancel_all()
+    for workers, future in dropped:  # Their waiters must not depend on a worker coming free.
+        workers.drop(future)

@@ -5,7 +5,8 @@
 2. unhang's atexit handler, which runs after those registered later than `import unhang`: jobs are
    finished again, then the callbacks given to `after_jobs` run.
 3. After the very last atexit handler: jobs are finished again, read-ahead is cancelled, its threads
-   get one shared deadline, and the gate into Python closes (ext/native.h).
+   get one shared deadline, the jobs that they submitted are finished, and the gate into Python
+   closes (ext/native.h).
 """
 
 from __future__ import annotations
@@ -13,8 +14,11 @@ from __future__ import annotations
 import _thread
 import atexit
 import contextvars
+import gc
+import io
 import os
 import sys
+import time
 
 from unhang import _native
 from unhang._errors import Closed
@@ -24,12 +28,16 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 STOP_TIMEOUT = 1.0
+# An attribute of the `threading.Thread` of each of the library's threads.
+WORKER_MARK = "_is_unhang_worker"
 
 _after_jobs: list[Callable[[], object]] = []
-_is_late_job = contextvars.ContextVar("unhang_is_late_job", default=False)
+_NEVER = float("inf")
 _has_begun = False
 _stopping_thread: int | None = None
 _was_interrupted = False
+# When sources and mapped functions, which may be endless, can submit no more jobs.
+_last_call = _NEVER
 
 
 def after_jobs(callback: Callable[[], object]) -> None:
@@ -50,61 +58,126 @@ def finish_jobs_with_threads() -> None:
     import threading
 
     calls = getattr(threading, "_threading_atexits", [])
-    if _finish_jobs not in calls:
+    if _finish_jobs_first not in calls:
         # They run last to first, and a standard executor's job may still submit to a Pool.
-        calls.insert(0, _finish_jobs)
+        calls.insert(0, _finish_jobs_first)
 
 
-def context_for_job() -> contextvars.Context:
-    """The context variables for a job. Refuses jobs that could keep the exit waiting for ever."""
-    context = contextvars.copy_context()
-    if _has_begun:
+class Ticket:
+    """A job's admission. What the job starts sees it through `current_ticket`."""
+
+    __slots__ = ("is_done", "is_last")
+
+    def __init__(self) -> None:
+        """Refuses a job that could keep the exit waiting for ever."""
+        self.is_done = self.is_last = False
+        if not _has_begun:
+            return
         import threading
 
-        is_worker = _native.worker_index() is not None
-        is_refused = _is_late_job.get() if is_worker else threading.current_thread().daemon
-        if is_refused or _native.gate_is_closed():
+        thread, parent = threading.current_thread(), current_ticket.get()
+        if not hasattr(thread, WORKER_MARK):
+            is_refused = thread.daemon
+        elif parent is None or parent.is_done:
+            is_refused, self.is_last = time.monotonic() > _last_call, True
+        else:
+            is_refused, self.is_last = parent.is_last, True
+        if is_refused:
             raise Closed("cannot schedule new futures after interpreter shutdown")
-        context.run(_is_late_job.set, is_worker)
-    return context
+
+
+current_ticket = contextvars.ContextVar[Ticket | None]("unhang_ticket", default=None)
+
+
+def _other_threads_go_on() -> bool:
+    """Whether the script still runs on a thread that the interpreter will wait for."""
+    threading = sys.modules.get("threading")
+    return threading is not None and any(
+        not (thread.daemon or hasattr(thread, WORKER_MARK) or thread is threading.main_thread())
+        for thread in threading.enumerate()
+    )
+
+
+def _finish_jobs_unless_interrupted(wait: Callable[[], None]) -> None:
+    global _has_begun, _was_interrupted
+    _has_begun = True
+    if not _was_interrupted:  # One Ctrl-C gives up on all the waits.
+        _was_interrupted = True
+        wait()
+        _was_interrupted = False
+
+
+def _wait_alone() -> None:
+    global _last_call
+    _last_call = min(_last_call, time.monotonic() + STOP_TIMEOUT)
+    _native.finish_jobs()
+    if _stopping_thread is None:  # An atexit handler may have its own use for a map.
+        _last_call = _NEVER
+
+
+def _wait_beside_threads() -> None:
+    while _other_threads_go_on():  # Their maps must be left alone.
+        if _native.wait_for_jobs(0.05):
+            return
+    _wait_alone()
+
+
+def _finish_jobs_first() -> None:
+    _finish_jobs_unless_interrupted(_wait_beside_threads)
 
 
 def _finish_jobs() -> None:
-    global _has_begun, _was_interrupted
-    _has_begun = True
-    if not _was_interrupted:  # One Ctrl-C gives up on all three waits.
-        _was_interrupted = True
-        _native.wait_for_jobs()
-        _was_interrupted = False
+    _finish_jobs_unless_interrupted(_wait_alone)
 
 
 def hold_daemon_thread() -> None:
     """Keeps the exit's cancellation from a daemon thread, which would print it as an error."""
-    if _stopping_thread not in (None, _thread.get_ident()) and not _native.cancelled():
+    is_worker = _native.worker_index() is not None or _native.cancelled()
+    if _stopping_thread not in (None, _thread.get_ident()) and not is_worker:
         forever = _thread.allocate_lock()
         forever.acquire()
         forever.acquire()
 
 
-def _stop_workers() -> None:
+def _keep_readers_open() -> None:
+    """Closing a file at shutdown aborts the process if a thread is blocked in a read of it."""
+    for each in [sys.stdin, sys.__stdin__, *gc.get_objects()]:
+        if type(each) is io.TextIOWrapper:
+            try:
+                if type(each.buffer) is io.BufferedReader:
+                    _native.leak(each)
+            except ValueError:  # It was detached.
+                continue
+
+
+def _stop_read_ahead() -> None:
     global _stopping_thread
+    _stopping_thread = _thread.get_ident()
+    _native.cancel_read_ahead()
     try:
-        _finish_jobs()
-        _stopping_thread = _thread.get_ident()
-        _native.cancel_read_ahead()
         _native.wait_for_threads(STOP_TIMEOUT)
     except TimeoutError as stuck:
         warn(f"exiting without waiting any longer: {stuck}")
+        _keep_readers_open()
+
+
+def _stop_workers() -> None:
+    try:
+        _finish_jobs()
+        _stop_read_ahead()
+        while not _was_interrupted and not _native.close_gate():
+            _finish_jobs()
     finally:
-        if _was_interrupted:  # Else the library's own exit handler would wait for parked jobs.
+        while not _native.gate_is_closed():  # Ctrl-C has given the jobs up.
+            _keep_readers_open()
             _native.cancel_all()
-        _native.close_gate()
+            _native.close_gate()
 
 
 def _start_afresh() -> None:
-    global _has_begun, _was_interrupted, _stopping_thread
+    global _has_begun, _was_interrupted, _stopping_thread, _last_call
     _has_begun = _was_interrupted = False
-    _stopping_thread = None
+    _stopping_thread, _last_call = None, _NEVER
 
 
 class _Handler:

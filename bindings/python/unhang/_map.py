@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
 import contextlib
 import contextvars
@@ -18,8 +19,17 @@ T = TypeVar("T")
 # These keep no state that is tied to a thread, so the workers take turns at them. Any other source
 # gets a thread of its own: it may be a generator, or wait for another map on the same pool.
 _EXAMPLES: list[Iterable[object]] = [[], (), "", b"", set(), {}, {}.values(), {}.items(), range(0)]
-_EXAMPLES += [range(2**64), itertools.count(), itertools.repeat(None), iter(int, 0)]
+_EXAMPLES += [range(2**64), itertools.count(), itertools.repeat(None)]
 _SHARED_BY_WORKERS = frozenset(type(iter(example)) for example in _EXAMPLES)
+_CALL_ITERATOR = type(iter(int, 0))
+
+
+def _can_be_shared(source: Iterator[object]) -> bool:
+    if type(source) is not _CALL_ITERATOR:
+        return type(source) in _SHARED_BY_WORKERS
+    # `iter(callable, sentinel)` runs any code. Only a deque's methods are known to be safe.
+    called = source.__reduce__()[1][0]
+    return type(getattr(called, "__self__", None)) is collections.deque
 
 
 class _Map(Stream[T]):
@@ -51,7 +61,7 @@ def start(
             stack.callback(each)
         source, close = zip(*sources, strict=False), stack.close
         apply = lambda arguments: function(*arguments)
-    is_shared = all(type(each) in _SHARED_BY_WORKERS for each in sources)
+    is_shared = all(map(_can_be_shared, sources))
     stream: _Map[T] = _Map._start(
         source,
         close,

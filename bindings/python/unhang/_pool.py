@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from unhang import _arguments, _exit, _map, _native
 from unhang._census import Stats
-from unhang._errors import Closed, Error, describe
+from unhang._errors import Closed, Error
+from unhang._jobs import Job, Workers
 from unhang._stream import Stream
-from unhang._worker import Setup
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -23,84 +22,6 @@ P = ParamSpec("P")
 _MOST_WORKERS = 4096
 _LEAST_DEFAULT_BUFFER = 16
 _numbers = itertools.count()
-
-
-class _Workers(Setup):
-    """What a pool's threads share. It never refers to the Pool, so that one can be dropped."""
-
-    def __init__(self, name: str, count: int, initializer: Callable[[], object] | None) -> None:
-        super().__init__(name)
-        # Each worker takes its own, so that none is left to keep the initializer's owner alive.
-        self._initializers = [initializer] * count
-        self._error: BaseException | None = None
-        self.unstarted: set[Future[Any]] = set()
-
-    def thread_name(self, index: int) -> str:
-        return f"{self.name}_{index}"
-
-    def start(self, index: int) -> str | None:
-        super().start(index)
-        try:
-            if (initializer := self._initializers.pop()) is not None:
-                initializer()
-        except BaseException as error:
-            if self._error is None:
-                self._error = error
-            self.stop()
-            return describe(error)
-        return None
-
-    def broken(self) -> BaseException | None:
-        """The exception to raise if an initializer has failed."""
-        if self._error is None:
-            return None
-        # Not at the top: this module cannot be imported for the first time once the exit has begun.
-        from concurrent.futures.thread import BrokenThreadPool
-
-        error = BrokenThreadPool(f"the initializer of {self.name!r} raised {describe(self._error)}")
-        error.__cause__ = self._error
-        return error
-
-
-class _Job(Generic[T]):
-    """The library calls `run` unless the job was dropped, and then `release` (ext/pool.c)."""
-
-    __slots__ = ("call", "future", "workers")
-
-    def __init__(self, future: Future[T], call: Callable[[], T], workers: _Workers) -> None:
-        self.future: Future[T] | None = future
-        self.call = call
-        self.workers = workers
-
-    def run(self) -> None:
-        future, self.future = self.future, None
-        if future is None:
-            return
-        self.workers.unstarted.discard(future)
-        if not future.set_running_or_notify_cancel():
-            return
-        # A thread that the job starts inherits this, and as a daemon it would be cut off at exit.
-        worker = vars(threading.current_thread())
-        was_daemon, worker["_daemonic"] = worker.get("_daemonic"), False
-        try:
-            result = self.call()
-        except BaseException as error:
-            future.set_exception(error)
-            del future, self  # The traceback holds this frame.
-        else:
-            future.set_result(result)
-        finally:
-            worker["_daemonic"] = was_daemon
-
-    def release(self) -> None:
-        if self.future is None:
-            return
-        self.workers.unstarted.discard(self.future)
-        error = self.workers.broken()
-        if error is None:
-            self.future.cancel()
-        if self.future.set_running_or_notify_cancel():
-            self.future.set_exception(error)
 
 
 class Pool(Executor):
@@ -135,8 +56,7 @@ class Pool(Executor):
             initializer = functools.partial(initializer, *initargs)
         _exit.finish_jobs_with_threads()
         self._max_workers = count
-        self._pid = os.getpid()
-        self._workers = _Workers(name, count, initializer)
+        self._workers = Workers(name, count, initializer)
         self._is_shut_down = False
         self._maps: set[weakref.ref[Stream[Any]]] = set()
         self._handle: _native.Pool | None = _native.Pool(
@@ -157,10 +77,10 @@ class Pool(Executor):
         _arguments.function(fn, "fn")
         handle = self._usable()
         future: Future[T] = Future()
-        call = functools.partial(_exit.context_for_job().run, fn, *args, **kwargs)
+        job = Job(future, functools.partial(fn, *args, **kwargs), self._workers)
         self._workers.unstarted.add(future)
         try:
-            handle.submit(_Job(future, call, self._workers))
+            handle.submit(job)
         except Error:
             self._workers.unstarted.discard(future)
             self._usable()
@@ -210,17 +130,17 @@ class Pool(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuses new work. Submitted jobs and live maps go on, unless `cancel_futures` is set.
 
-        `wait` is for the jobs. The threads end when the last map does.
+        `wait` is for the jobs. The threads end when the last map does. One that is still in a
+        stopped map's code a second after the stop is reported, and not waited for.
         """
         self._is_shut_down = True
         handle = self._handle
-        if handle is None or self._pid != os.getpid():
+        if handle is None or self._workers.pid != os.getpid():
             return
         handle.close()
         if cancel_futures:
             # Not the library's cancel, which also gives up on the jobs that are running.
-            for future in self._workers.unstarted.copy():
-                future.cancel()
+            self._workers.drop_unstarted()
             for reference in self._maps.copy():
                 if (results := reference()) is not None:
                     results.cancel()

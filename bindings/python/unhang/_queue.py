@@ -4,11 +4,11 @@ import contextlib
 import queue
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar, cast
 
 from unhang import _arguments, _native
 from unhang._census import Stats
-from unhang._errors import Closed
+from unhang._errors import Cancelled, Closed
 
 T = TypeVar("T")
 
@@ -47,14 +47,16 @@ class Queue(_Base[T]):
         return self.qsize() >= self._maxsize > 0
 
     def join(self) -> None:
-        """Waits until each item has had its `task_done`. Raises Cancelled once cancelled."""
+        """Waits until each item has had its `task_done`. Raises as `put` if failed or cancelled."""
         done = threading.Lock()
         done.acquire()
         if not self._release_when_done(done):
             return
         while not done.acquire(timeout=0.05):
-            if self.stats().state == "cancelled":
-                self.get_nowait()  # raises Cancelled, or PeerFailed
+            if self.stats().state in ("cancelled", "failed"):
+                self.put_nowait(cast(T, None))  # It is refused, with the reason.
+            if _native.cancelled():
+                raise Cancelled("the work that runs this code was cancelled")
 
     def shutdown(self, immediate: bool = False) -> None:
         """As in Python 3.13: `close`, and if `immediate`, drop what is queued and count it done."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
@@ -71,9 +72,9 @@ class Stream(_Base[T]):
 
 
 def closer(iterator: Iterator[object]) -> Callable[[], object] | None:
-    """The iterator's `close` method, if it has one."""
+    """The iterator's `close` method, if it has one. A file is for its opener to close."""
     close = getattr(iterator, "close", None)
-    return close if callable(close) else None
+    return close if callable(close) and not isinstance(iterator, io.IOBase) else None
 
 
 def prefetch(
@@ -86,8 +87,8 @@ def prefetch(
     """Reads `source` ahead on a thread of its own: `depth` items queued, and one more in hand.
 
     `depth=None` means no bound. When the stream stops early, `interrupt` is called on the stopping
-    thread, to free the source from a blocking read. The source's iterator is always closed, if it
-    has a `close` method, on the thread that ran it.
+    thread, to free the source from a blocking read. The source's iterator is closed on the thread
+    that ran it, if it has a `close` method and is not a file.
     """
     limit = -1 if depth is None else _arguments.integer(depth, "depth", minimum=1)
     name = _arguments.name_or(name, "prefetch")

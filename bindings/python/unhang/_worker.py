@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 
-from unhang import _native
+from unhang import _exit, _native
 
 
 def cancelled() -> bool:
@@ -23,6 +23,8 @@ class Setup:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        # Threads that the user's code starts inherit this, and daemons are cut off at exit.
+        self.is_daemon = threading.current_thread().daemon
         self._context = contextvars.copy_context()
 
     def thread_name(self, index: int) -> str:
@@ -30,7 +32,9 @@ class Setup:
 
     def start(self, index: int) -> str | None:
         """Returns None, or why this worker cannot work."""
-        threading.current_thread().name = self.thread_name(index)
+        thread = threading.current_thread()
+        thread.name = self.thread_name(index)
+        vars(thread).update({"_daemonic": self.is_daemon, _exit.WORKER_MARK: True})
         for variable, value in self._context.items():
             variable.set(value)
         # Debuggers, profilers and coverage reach new threads this way.
