@@ -1378,6 +1378,9 @@ unhang_status unhang_pool_cancel(struct unhang_pool *pool);
  * Waits until the submitted jobs are done and, if the pool is closed with no live map, its threads
  * are gone. On one of those it returns at once.
  *
+ * A stopped map has `stop_timeout_ms` (1 s with `UNHANG_ZERO`), counted from its stop. After that
+ * its threads are reported on stderr, and the wait succeeds without them.
+ *
  * After a cancel, `UNHANG_TIMEOUT` names the threads, and the census shows them as stuck.
  */
 unhang_status unhang_pool_wait(struct unhang_pool *pool, int64_t timeout_ms);
@@ -1430,7 +1433,7 @@ unhang_status unhang_map_cancel(struct unhang_map *map);
  * Waits until the source is closed and no thread is at work for the map. From one of the map's own
  * callbacks it returns at once.
  *
- * If no worker is free, it closes a cancelled source that has no thread on the caller's. After a
+ * If no worker is free, it starts a thread to close a cancelled source that has none. After a
  * cancel, `UNHANG_TIMEOUT` names the threads, and the census shows them as stuck.
  */
 unhang_status unhang_map_wait(struct unhang_map *map, int64_t timeout_ms);
@@ -1510,6 +1513,14 @@ unhang_status unhang_cancel_read_ahead(void);
  * Called from a job, it does not wait for that job. `UNHANG_TIMEOUT` names the busy pools.
  */
 unhang_status unhang_wait_for_jobs(int64_t timeout_ms);
+
+/**
+ * As `unhang_wait_for_jobs`, for a language runtime that must finish its jobs before `exit` would.
+ *
+ * If no job can start for a second, the maps that hold their workers are cancelled, and after
+ * another all read-ahead is. The time adds up over calls that return `UNHANG_TIMEOUT`.
+ */
+unhang_status unhang_finish_jobs(int64_t timeout_ms);
 
 /**
  * Waits, under one deadline, until every thread that was told to stop is gone, but for the caller.

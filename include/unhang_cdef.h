@@ -336,6 +336,7 @@ const char *unhang_state_name(int32_t state);
 unhang_status unhang_cancel_all(void);
 unhang_status unhang_cancel_read_ahead(void);
 unhang_status unhang_wait_for_jobs(int64_t timeout_ms);
+unhang_status unhang_finish_jobs(int64_t timeout_ms);
 unhang_status unhang_wait_for_threads(int64_t timeout_ms);
 int32_t unhang_cancelled(void);
 unhang_status unhang_rank_detect(struct unhang_rank_info *out);
