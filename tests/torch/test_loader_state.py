@@ -64,6 +64,14 @@ class Stateful(data.IterableDataset):
         self.at = int(state["at"])
 
 
+class ShufflesItself(data.IterableDataset):
+    def __init__(self):
+        self.rng = random.Random(random.getrandbits(32))
+
+    def __iter__(self):
+        return iter(share_of(self.rng.sample(range(11), 11)))
+
+
 def seeded():
     return torch.Generator().manual_seed(random.getrandbits(32))
 
@@ -163,6 +171,30 @@ def test_resuming_leaves_the_trainers_generators_alone_and_loads_no_sample_twice
     list(resumed)
     assert sorted([*loaded, *itertools.chain(*consumed)]) == list(range(11))
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_iterable_datasets_own_generator_is_restored_for_later_epochs(workers):
+    loader = make(dataset=ShufflesItself(), batch_size=4, num_workers=workers)
+    states = []
+    whole = train(loader, lambda done: states.append((done, loader.state_dict())))
+    for done, state in states[:7]:
+        resumed = make(dataset=ShufflesItself(), batch_size=4, num_workers=workers)
+        resumed.load_state_dict(state)
+        assert train(resumed) == whole[done:]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pass_inside_an_epoch_does_not_move_the_place_in_silence():
+    loader = make()
+    first_look = iter(loader)  # kept, as in PyTorch's tutorials
+    next(first_look)
+    with iter(loader) as epoch:
+        next(epoch), next(epoch)
+        assert loader.state_dict()["consumed"] == 2
+        list(loader)
+        with pytest.warns(UserWarning, match="use a second loader"):
+            loader.state_dict()
 
 
 def test_a_dataset_with_state_is_not_read_again():

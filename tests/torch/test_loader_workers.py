@@ -1,5 +1,6 @@
 """Threads share what processes copy. None of that may cost a sample, or reach the trainer."""
 
+import concurrent.futures
 import copy
 import ctypes
 import multiprocessing
@@ -26,6 +27,7 @@ from torch.utils.data import get_worker_info
 import torch
 import unhang
 from support import run_python, wait_until
+from unhang.compat import threaded_generator
 from unhang.torch import DataLoader, sample_generator, sample_seed
 
 pytestmark = [pytest.mark.every_torch, pytest.mark.filterwarnings("ignore:This DataLoader will")]
@@ -49,6 +51,57 @@ def test_worker_info_is_per_thread_however_it_was_imported():
     assert sorted(seen) == [[index, 3, seen[0][2]] for index in range(3)]
     assert list(DataLoader(Calls(1, lambda _: get_worker_info()), None)) == [None]
     assert plain(data.DataLoader(Sharded(4), 2, num_workers=2)) == [[0, 2], [1, 3]]
+
+
+def in_a_thread(samples):
+    with concurrent.futures.ThreadPoolExecutor(1) as helper:
+        return helper.submit(list, samples).result()
+
+
+class ReadByHelper(data.IterableDataset):
+    """Asks which worker it is only on a thread of its own, as it may in a process."""
+
+    def __init__(self, helper):
+        self.helper = helper
+
+    def share(self):
+        yield from share_of(range(9))
+
+    def __iter__(self):
+        yield from self.helper(self.share())
+
+
+@pytest.mark.parametrize(
+    "helper",
+    [in_a_thread, unhang.prefetch, lambda samples: in_a_thread(threaded_generator(samples))],
+)
+def test_a_thread_that_a_worker_starts_belongs_to_that_worker(helper):
+    assert list(DataLoader(ReadByHelper(helper), None, num_workers=3)) == list(range(9))
+    assert in_a_thread(get_worker_info() for _ in [0]) == [None]
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_stock_loader_inside_a_worker_has_workers_of_its_own():
+    inner = data.DataLoader(Sharded(4), None, num_workers=2, multiprocessing_context="fork")
+    assert list(DataLoader(Calls(1, lambda _: list(inner)), None, num_workers=1)) == [[0, 1, 2, 3]]
+
+
+class TakesTurns(data.IterableDataset):
+    def __init__(self):
+        self.lock, self.taken = multiprocessing.Lock(), multiprocessing.RawValue("i")
+        self.size = multiprocessing.Value("i", 9)
+
+    def __iter__(self):
+        while True:
+            with self.lock:
+                self.taken.value = taken = self.taken.value + 1
+            if taken > self.size.value:
+                return
+            yield taken - 1
+
+
+def test_what_processes_would_share_is_not_copied():
+    assert sorted(DataLoader(TakesTurns(), None, num_workers=3)) == list(range(9))
 
 
 class Span(data.IterableDataset):

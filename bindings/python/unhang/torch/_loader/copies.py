@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import gc
 import itertools
 import types
@@ -15,6 +16,10 @@ from .randomness import numpy
 
 _ATOMS = {str, bytes, int, float, bool, type(None)}
 _OPAQUE = (type, types.FunctionType, types.BuiltinFunctionType, types.GeneratorType)
+_BETWEEN_PROCESSES = {
+    f"multiprocessing.{name}"
+    for name in ("heap", "managers", "queues", "shared_memory", "sharedctypes", "synchronize")
+}
 _LONG_LIST = 256
 _LARGE_TENSOR_BYTES = 1 << 20
 
@@ -34,7 +39,13 @@ def _is_shared(value: Any) -> bool:
         )
     if numpy is not None and isinstance(value, numpy.ndarray):
         return not value.flags.writeable or getattr(value, "mode", None) in ("r+", "w+")
-    return isinstance(value, types.ModuleType)
+    # Locks, queues and values of `multiprocessing`. A RawValue is a ctypes object over its heap.
+    owner = vars(value).get("_wrapper", value) if _is_ctypes(value) else value
+    return isinstance(value, types.ModuleType) or type(owner).__module__ in _BETWEEN_PROCESSES
+
+
+def _is_ctypes(value: Any) -> bool:
+    return isinstance(value, ctypes._SimpleCData | ctypes.Array) and hasattr(value, "__dict__")
 
 
 def _is_large_tensor(value: Any) -> bool:

@@ -17,10 +17,11 @@ from torch.utils.data._utils.worker import WorkerInfo
 import torch
 import unhang
 
+from . import worker_info
 from .copies import copy_for_workers, rebound, run_on_copy
 from .fetch import END, Failure
 from .randomness import Stream, accelerator_seeds_kept
-from .worker import Worker, current, make_worker_info_per_thread
+from .worker import Worker, current
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -38,7 +39,8 @@ def _thread_limiters() -> list[Callable[[int], object]]:
 
 def _enter(workers: list[Worker], turns: list[_Turn]) -> None:
     index = unhang.worker_index() or 0
-    current.worker, current.info = workers[index], workers[index].info
+    current.worker = workers[index]
+    worker_info.Identity(workers[index].info).assume()
     # Each worker would otherwise start an OpenMP team as wide as the machine. `set_num_threads`
     # would reach other threads, and `get_num_threads` gets PyTorch's own lazy set-up over with.
     torch.get_num_threads()
@@ -51,7 +53,8 @@ def _enter(workers: list[Worker], turns: list[_Turn]) -> None:
 class _Turn:
     """One worker's call of `worker_init_fn`, made only while the trainer waits for it."""
 
-    def __init__(self, initialize: Callable[[], None]) -> None:
+    def __init__(self, worker: int, initialize: Callable[[], None]) -> None:
+        self._worker = worker
         self._initialize = initialize
         self.allowed: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self.outcome: queue.SimpleQueue[Failure | None] = queue.SimpleQueue()
@@ -62,7 +65,7 @@ class _Turn:
         try:
             self._initialize()
         except BaseException as error:
-            self.outcome.put(Failure(error, f"by worker_init_fn in worker {current.info.id}"))
+            self.outcome.put(Failure(error, f"by worker_init_fn in worker {self._worker}"))
         else:
             self.outcome.put(None)
 
@@ -97,9 +100,11 @@ class Crew:
     """A map-style dataset gets one pool. An iterable one gets a one-thread pool for each copy."""
 
     def __init__(self, loader: DataLoader[Any], base_seed: int) -> None:
-        make_worker_info_per_thread()
         dataset, count, initialize = loader.dataset, loader.num_workers, loader.worker_init_fn
         iterable = isinstance(dataset, IterableDataset)
+        worker_info.make_per_thread()
+        if iterable:
+            worker_info.reach_plain_threads()
         self.pid = os.getpid()
         self.pools: list[unhang.Pool] = []
         self.streams: list[Stream] = []
@@ -116,7 +121,7 @@ class Crew:
             self.workers.append(Worker(own, rebound(loader.collate_fn, dataset, own), info))
             if initialize is not None:
                 call = functools.partial(rebound(initialize, dataset, own), index)
-                turns.append(_Turn(functools.partial(run_on_copy, call, dataset, own)))
+                turns.append(_Turn(index, functools.partial(run_on_copy, call, dataset, own)))
         size = 1 if iterable else count
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)

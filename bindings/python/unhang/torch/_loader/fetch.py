@@ -16,6 +16,7 @@ import unhang
 from .collate import rows_of
 from .turns import Turns
 from .worker import Worker, current, plain_index
+from .worker_info import pass_on_to_new_threads
 
 # Takes a worker's collate function and its samples, and gives what travels to the trainer.
 Pack = Callable[[Callable[[Any], Any], Any], Any]
@@ -137,6 +138,7 @@ class Reader:
         """Runs the dataset up to its first sample, which is where it shuffles."""
         worker = self.worker
         worker.key = key
+        pass_on_to_new_threads()
         try:
             if state is not None and self._stateful:
                 worker.dataset.load_state_dict(state)
@@ -152,6 +154,7 @@ class Reader:
 
     def read(self, _: object = None) -> tuple[Any, int, Any]:
         """Gives the next batch, Failure or END, the samples taken, and the dataset's state."""
+        pass_on_to_new_threads()
         self.catch_up()
         if self._failure is not None:
             failure, self._failure = self._failure, None

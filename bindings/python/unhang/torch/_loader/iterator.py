@@ -149,6 +149,11 @@ class LoaderIterator(Iterator[Any]):
         """Stops the read-ahead. The loader's state stays at the next batch not yet consumed."""
         stop_maps(self._let_go())
 
+    def _was_overtaken(self) -> bool:
+        """Whether a newer pass has begun inside this one. A look at one batch is no epoch."""
+        is_under_way = self._epoch is not None and self._position.consumed > 1
+        return is_under_way and self._position is not self._loader._history.position
+
     def _cut_short(self, why: str) -> None:
         if not self._closed:
             self._cut_short_because = why

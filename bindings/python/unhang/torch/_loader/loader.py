@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -146,6 +147,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place of the next batch not yet consumed. Read-ahead does not count."""
+        if any(each._was_overtaken() for each in list(self._passes)):
+            warnings.warn(
+                "this DataLoader was iterated again in the middle of an epoch, and its state is "
+                "that of the newer pass: use a second loader to evaluate on the same data",
+                stacklevel=2,
+            )
         return self._history.save(self)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:

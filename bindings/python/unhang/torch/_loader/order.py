@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, RandomSampler, Sampler
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, Sampler
 
 import torch
 
@@ -23,8 +23,10 @@ from .worker import plain_index
 
 
 def generator_owners(loader: Any) -> dict[str, object]:
-    """The loader and its samplers, however deeply they are wrapped, each under a stable name."""
+    """Whatever decides the order, each under a stable name: samplers may be wrapped deeply."""
     owners: dict[str, object] = {"loader": loader}
+    if isinstance(loader.dataset, IterableDataset):
+        owners["dataset"] = loader.dataset
     found = [("sampler", loader._index_sampler)]
     while found:
         path, owner = found.pop(0)

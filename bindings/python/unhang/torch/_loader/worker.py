@@ -1,15 +1,12 @@
-"""What a dataset can ask about the thread that it runs on. Every answer is per thread."""
+"""The worker that a thread is loading for, and the seeds of the sample that it is at."""
 
 from __future__ import annotations
 
 import hashlib
 import operator
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
-
-from torch.utils.data._utils import worker as stock_worker
 
 import torch
 
@@ -32,28 +29,9 @@ class Worker:
 
 class _Current(threading.local):
     worker: Worker | None = None
-    info: Any = None
 
 
 current = _Current()
-
-
-def _thread_info(process_info: Any) -> Any:
-    if current.info is None:
-        return process_info
-    # `default_collate` and its imitators ask only to choose shared memory, which is of no use here.
-    return None if "_new_shared" in sys._getframe(2).f_code.co_names else current.info
-
-
-def _get_worker_info() -> Any:
-    # This code runs among the globals of PyTorch's worker module.
-    return _unhang_thread_info(_worker_info)  # type: ignore[name-defined]  # noqa: F821
-
-
-def make_worker_info_per_thread() -> None:
-    """Changes the function's code, not its name, to reach those who have already imported it."""
-    vars(stock_worker)["_unhang_thread_info"] = _thread_info
-    stock_worker.get_worker_info.__code__ = _get_worker_info.__code__
 
 
 def plain_index(index: Any) -> Any:
