@@ -137,3 +137,29 @@ def test_ranks_in_subprocesses_are_guarded_or_warned_of(tmp_path):
     ended = run_alone(tmp_path, source, command=UNHANG_RUN, PYTHONWARNINGS="ignore")
     assert ended[:2] == (0, "True\nFalse\nFalse\nFalse\n")
     assert ended.err.startswith("unhang: cannot guard the ranks that this script starts")
+
+
+def test_what_is_wrapped_works_as_before(tmp_path):
+    source = """
+        import pickle, subprocess
+        assert pickle.loads(pickle.dumps(os._exit)) is os._exit
+        sys.argv.clear()
+        os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone")
+        subprocess.run(["echo", "relative"])
+        subprocess.run([sys.executable, "-m", "token"], check=True)
+    """
+    assert run_alone(tmp_path, source, command=UNHANG_RUN) == (0, "relative\n", "")
+
+
+def test_a_rank_that_runs_its_script_as_a_helper_keeps_its_place(tmp_path):
+    source = """
+        import subprocess, unhang
+        if "helper" in sys.argv:
+            sys.exit(3 if unhang.current_guard() is None else 4)
+        unhang.current_guard().wait_for_ranks(60)
+        print(subprocess.run([sys.executable, __file__, "helper"]).returncode)
+        meet("done")
+    """
+    with Job(tmp_path, source) as job:
+        job.start_ranks(2, *UNHANG_RUN, UNHANG_RENDEZVOUS=tmp_path / "cards")
+        assert job.wait() == [(0, "3\n", "")] * 2

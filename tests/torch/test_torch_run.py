@@ -142,6 +142,41 @@ def test_a_save_in_progress_is_finished_when_another_rank_fails(tmp_path):
     assert (tmp_path / "c/.metadata").exists()
 
 
+@pytest.mark.every_torch
+def test_an_async_save_survives_a_destroy_and_the_failure_of_a_rank(tmp_path):
+    source = """
+        import gc
+        from torch.distributed.checkpoint import FileSystemWriter, async_save
+        class SlowWriter(FileSystemWriter):
+            def write_data(self, *arguments):
+                mark(f"writing {self.path.name}{RANK}")
+                time.sleep(0.3 if self.path.name == "healthy" else 1.5)
+                return super().write_data(*arguments)
+        def save(name):
+            store = f"file://{os.getcwd()}/{name}.store"
+            dist.init_process_group("gloo", init_method=store, rank=RANK, world_size=2)
+            async_save({"weights": torch.ones(3)}, storage_writer=SlowWriter(name))
+
+        save("healthy")
+        dist.destroy_process_group()
+        save("failed")
+        log = open(f"log{RANK}", "w")
+        log.write("buffered")
+        gc.freeze()
+        try:
+            wait_for("writing failed1" if RANK == 1 else "never")
+            raise ValueError("meanwhile")
+        finally:
+            dist.destroy_process_group()
+    """
+    with Job(tmp_path, IMPORTS, source) as job:
+        ended = job.start_ranks(2, *UNHANG_RUN, **by_hand(UNHANG_GRACE=0.05)).wait()
+    assert [rank.status for rank in ended] == [FOLLOWED, 1]
+    assert (tmp_path / "healthy/.metadata").exists()
+    assert (tmp_path / "failed/.metadata").exists()
+    assert (tmp_path / "log1").read_text() == "buffered"
+
+
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_the_ranks_that_a_script_spawns_are_guarded(tmp_path, method):
     source = f"""

@@ -272,6 +272,7 @@ class Guard:
         if self._pid != os.getpid() or not self._ending.acquire(blocking=False):
             return
         try:
+            self._before_failure()
             reason = errors.reason(error)
             trace = errors.full_traceback(reason)
             reported = self._handle.fail(
@@ -290,6 +291,9 @@ class Guard:
 
     def _before_finish(self) -> None:
         """Work that is still part of the job, and so must end before this rank says it has."""
+
+    def _before_failure(self) -> None:
+        """The last moment at which a protected section is sure to hold the other ranks."""
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():

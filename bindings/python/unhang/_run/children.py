@@ -95,6 +95,17 @@ def _wrap_popen(module: Any) -> None:
     module.Popen.__init__ = __init__
 
 
+def _may_be_rank(script: str, env: Mapping[str, str]) -> bool:
+    """Whether it is this very script, which may be told its rank in its arguments."""
+    # With this process's variables, a guard would at once claim this process's place in the job.
+    if env.get("UNHANG_RENDEZVOUS") and unhang.rank().world_size != 1:
+        return False
+    try:
+        return os.path.samefile(script, getattr(sys.modules["__main__"], "__file__", ""))
+    except (OSError, ValueError):
+        return False
+
+
 def _guarded_command(command: Any, env: Mapping[str, str]) -> Any:
     """A command that is given a rank of its own goes through `unhang run` too, if it is Python."""
     words = list(command) if isinstance(command, list | tuple) else [command]
@@ -115,8 +126,9 @@ def _guarded_command(command: Any, env: Mapping[str, str]) -> Any:
         and bool(program)
         and (program[0] == "-m" or not program[0].startswith("-"))
     )
-    is_this_script = bool(program) and os.path.abspath(program[0]) == os.path.abspath(sys.argv[0])
-    if is_our_python and (is_rank or is_this_script or "torch.distributed.run" in program[:2]):
+    if is_our_python and (
+        is_rank or _may_be_rank(program[0], env) or "torch.distributed.run" in program[:2]
+    ):
         return [*python, "-m", "unhang", "run", *program]
     if is_rank or any(f"{c}{name} " in line for name in ("torchrun", "mpirun") for c in " /"):
         _warn("the ranks that this script starts", "Start each with `python -m unhang run`")

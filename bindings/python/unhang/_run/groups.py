@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from unhang import _guard, _guard_errors
+from unhang import _guard, _guard_errors, _guard_saves
 
 _PATIENCE_SECONDS = 0.5
 
@@ -61,11 +61,12 @@ def wait_for_destroy(timeout: float | None = None) -> None:
 
 
 def _hiding_default_group(world: Any, destroy: Callable[[], object]) -> Callable[[], None]:
-    """NCCL blocks before torch forgets the group. Until it has, only the destroyer sees it."""
+    """NCCL blocks before torch forgets the group. Until it has, the script does not see it."""
     plain = type(world)
 
     def default_pg(self: Any) -> Any:
-        return self._default_pg if isinstance(threading.current_thread(), _Destroy) else None
+        is_destroyer = isinstance(threading.current_thread(), _Destroy)
+        return self._default_pg if is_destroyer or _guard_saves.is_async_save() else None
 
     hidden = plain.default_pg.getter(default_pg)
     world.__class__ = type(plain.__name__, (plain,), {"default_pg": hidden})
@@ -94,6 +95,7 @@ def wrap(on_group: Callable[[], None], before_destroy: Callable[[], None]) -> Ca
         def destroy_now(group: Any) -> None:
             from unhang.torch._guard import destroying
 
+            _guard_saves.wait_for_async_saves()
             with destroying():
                 before_destroy()
                 real_destroy(group)

@@ -35,6 +35,9 @@ class _RunGuard(_guard.Guard):
         super().__init__(clean=groups.wait_for_destroy, abort=self._abort_groups)
         self._script = None  # `end` settles this guard, however the script has ended
 
+    def _before_failure(self) -> None:
+        _guard_saves.hold_exit_for_async_saves()
+
     def _abort_groups(self) -> None:
         if self.probe is not None:
             from unhang.torch._guard import abort_groups
@@ -149,4 +152,5 @@ def _finishing_first(leave: Callable[..., Any], is_success: Callable[..., bool])
             _guard.leave_all()
         return leave(*args, **kwargs)
 
+    wrapper.__module__ = "os"  # where pickle will look for it
     return wrapper

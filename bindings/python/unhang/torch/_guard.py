@@ -81,6 +81,9 @@ class TorchGuard(Guard):
         # Not in `clean`: a save still makes collectives, so the rank has not finished until it has.
         _guard_saves.wait_for_async_saves()
 
+    def _before_failure(self) -> None:
+        _guard_saves.hold_exit_for_async_saves()
+
     def _destroy(self) -> None:
         outer = [g for g in open_guards() if isinstance(g, TorchGuard) and g is not self]
         if has_group() and not any(g._owned and g._owned() is dist.group.WORLD for g in outer):
