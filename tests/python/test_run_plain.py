@@ -143,6 +143,7 @@ def test_what_is_wrapped_works_as_before(tmp_path):
     source = """
         import pickle, subprocess
         assert pickle.loads(pickle.dumps(os._exit)) is os._exit
+        assert sys.excepthook is sys.__excepthook__
         sys.argv.clear()
         os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone")
         subprocess.run(["echo", "relative"])

@@ -42,7 +42,8 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from unhang._census import Stats, cancel_all, census
-    from unhang._guard import Guard, PeerFailed, current_guard, guard, label, protect, step
+    from unhang._guard import Guard, PeerFailed, current_guard, guard
+    from unhang._guard_marks import label, protect, step
     from unhang._once import once
     from unhang._pool import Pool
     from unhang._progress import progress
@@ -54,7 +55,7 @@ else:
     _HOMES = {
         **dict.fromkeys(["Stats", "cancel_all", "census"], "_census"),
         **dict.fromkeys(["Guard", "PeerFailed", "current_guard", "guard"], "_guard"),
-        **dict.fromkeys(["label", "protect", "step"], "_guard"),
+        **dict.fromkeys(["label", "protect", "step"], "_guard_marks"),
         **dict.fromkeys(["Rank", "rank"], "_rank"),
         **dict.fromkeys(["Stream", "prefetch"], "_stream"),
         **dict.fromkeys(["cancelled", "worker_index"], "_worker"),

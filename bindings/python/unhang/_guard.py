@@ -8,19 +8,20 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import FrameType, TracebackType
 from typing import Literal, TypeVar
 
 from unhang import _exit, _native
 from unhang import _guard_errors as errors
+from unhang import _guard_marks as marks
 from unhang import _guard_options as options
 from unhang import _guard_output as output
 from unhang._errors import Closed, Forked, describe
 from unhang._guard_errors import PeerFailed
 from unhang._guard_options import Default, DefaultWord, Hook, Path, Rendezvous, Signal
 
-__all__ = ["Guard", "PeerFailed", "current_guard", "guard", "label", "protect", "step"]
+__all__ = ["Guard", "PeerFailed", "current_guard", "guard"]
 
 _Self = TypeVar("_Self", bound="Guard")
 _EXIT = DefaultWord("exit")
@@ -28,7 +29,6 @@ _GRACE, _DEADLINE, _JOIN = Default(1.0), Default(10.0), Default(3.0)
 _ONE_MINUTE, _FIVE_MINUTES, _TEN_MINUTES = Default(60.0), Default(300.0), Default(600.0)
 
 _open: list[Guard] = []
-_label = ""
 
 
 def _in_turn(hooks: list[Hook]) -> Hook | None:
@@ -103,6 +103,7 @@ class Guard:
     _engine_abort: Hook | None = None
     _probe: Callable[[], tuple[int, int]] | None = None
     _connect_later = False
+    _needs_excepthook = True
 
     def __init__(
         self,
@@ -180,7 +181,7 @@ class Guard:
             raise
         self._script = _script_frame()
         _open.append(self)
-        if not self._interactive and not self._disabled:
+        if self._needs_excepthook and not self._interactive and not self._disabled:
             errors.Uncaught.install(fail_all)
 
     def __enter__(self: _Self) -> _Self:
@@ -215,12 +216,12 @@ class Guard:
     ) -> contextlib._GeneratorContextManager[None]:
         """See `unhang.protect`."""
         self._check_open()
-        return protect(timeout, collective)
+        return marks.protect(timeout, collective)
 
     def label(self, text: str | None) -> contextlib.AbstractContextManager[object]:
         """See `unhang.label`."""
         self._check_open()
-        return label(text)
+        return marks.label(text)
 
     def adopt(self, pid: int) -> None:
         """Makes a child of this process die with it, even if it is killed with SIGKILL."""
@@ -307,14 +308,13 @@ class Guard:
                 signal.signal(signal.SIGINT, new)
 
     def _close(self) -> None:
-        global _label
         self._handle.close()
         self._swap_interrupt(_ignore, signal.default_int_handler)
         self._script = None
         with contextlib.suppress(ValueError):  # a hook has forked
             _open.remove(self)
         if not _open:
-            _label = ""
+            marks.forget_label()
             errors.Uncaught.remove_if_unneeded()
 
 
@@ -324,58 +324,6 @@ guard = Guard
 def current_guard() -> Guard | None:
     """The innermost guard that is open in this process, if there is one."""
     return next(reversed(_open), None)
-
-
-def step() -> bool:
-    """`Guard.step` on the active guard. Without one it returns True."""
-    return _native.guard_step()
-
-
-def protect(
-    timeout: float | None = _TEN_MINUTES, collective: bool = False
-) -> contextlib._GeneratorContextManager[None]:
-    """A section, such as a checkpoint, that holds back cancellation, SIGTERM and every rank's exit.
-
-    Use it in `with`, or as a decorator. Without a guard it does nothing.
-
-    Args:
-        timeout: How long it may hold the exit, counted from a failure. A healthy job has no limit.
-        collective: It needs the other ranks, so it cannot finish after a failure and holds nothing.
-    """
-    return _section(options.milliseconds("timeout", timeout), collective)
-
-
-@contextlib.contextmanager
-def _section(limit_ms: int, collective: bool) -> Iterator[None]:
-    section = _native.guard_protect(limit_ms, collective)
-    try:
-        yield
-    finally:
-        del section
-
-
-class _Labelled:
-    def __init__(self, previous: str) -> None:
-        self._previous = previous
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        label(self._previous)
-
-
-def label(text: str | None) -> contextlib.AbstractContextManager[object]:
-    """Says where this rank is, for reports. None clears it. Without a guard it does nothing.
-
-    It applies at once. Used in `with`, the earlier label comes back at the end of the block.
-    """
-    global _label
-    if text is not None and not isinstance(text, str):
-        raise TypeError(f"a label must be a string or None, not {text!r}")
-    previous, _label = _label, text or ""
-    _native.guard_set_label(errors.encode(_label))
-    return _Labelled(previous)
 
 
 def open_guards() -> list[Guard]:
@@ -439,9 +387,8 @@ def _left_script(error: BaseException) -> bool:
 
 
 def _forget_parent() -> None:
-    global _label
     _open.clear()
-    _label = ""
+    marks.forget_label()
 
 
 _exit.after_jobs(_settle_at_exit)

@@ -13,7 +13,8 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from unhang import _guard_errors, _guard_options, _native
-from unhang._guard import Guard, label
+from unhang._guard import Guard
+from unhang._guard_marks import label
 from unhang._guard_saves import protected
 
 __all__ = ["GuardCallback"]

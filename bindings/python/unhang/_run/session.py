@@ -15,7 +15,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unhang import _exit, _guard, _guard_errors, _guard_output, _guard_saves, _native
+from unhang import (
+    _exit,
+    _guard,
+    _guard_async_saves,
+    _guard_errors,
+    _guard_output,
+    _guard_saves,
+    _native,
+)
 from unhang._errors import Unavailable, describe
 from unhang._guard_imports import when_imported
 from unhang._guard_options import UNKNOWN
@@ -27,6 +35,7 @@ _EXPLANATION_SECONDS = 2.0
 
 class _RunGuard(_guard.Guard):
     _connect_later = True
+    _needs_excepthook = False  # `watching` sees the error first
 
     def __init__(self) -> None:
         self.probe: Any = None
@@ -36,7 +45,7 @@ class _RunGuard(_guard.Guard):
         self._script = None  # `end` settles this guard, however the script has ended
 
     def _before_failure(self) -> None:
-        _guard_saves.hold_exit_for_async_saves()
+        _guard_async_saves.hold_exit_for_async_saves()
 
     def _abort_groups(self) -> None:
         if self.probe is not None:
@@ -76,6 +85,7 @@ def prepare() -> None:
     """Wraps what the script may come to use. It imports none of it."""
     _exit.after_jobs(end)
     _guard_saves.protect_saves()
+    _guard_async_saves.track_async_saves()
     when_imported("torch.distributed.distributed_c10d", groups.wrap(_on_group, _count))
     children.wrap()
     vars(os)["_exit"] = _finishing_first(os._exit, lambda status: status == 0)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from unhang import _guard_saves
+from unhang import _guard_async_saves
 from unhang._guard import Guard, open_guards
 
 if dist.is_available():
@@ -68,7 +68,7 @@ class TorchGuard(Guard):
         self._engine_abort = abort_groups
         if dist.is_available():
             self._probe = _guard_probe.Probe()
-            _guard_saves.track_async_saves()
+            _guard_async_saves.track_async_saves()
         if has_group():
             self._owned = weakref.ref(dist.group.WORLD) if destroy else None
             if options.get("rank") is None and options.get("world_size") is None:
@@ -79,10 +79,10 @@ class TorchGuard(Guard):
 
     def _before_finish(self) -> None:
         # Not in `clean`: a save still makes collectives, so the rank has not finished until it has.
-        _guard_saves.wait_for_async_saves()
+        _guard_async_saves.wait_for_async_saves()
 
     def _before_failure(self) -> None:
-        _guard_saves.hold_exit_for_async_saves()
+        _guard_async_saves.hold_exit_for_async_saves()
 
     def _destroy(self) -> None:
         outer = [g for g in open_guards() if isinstance(g, TorchGuard) and g is not self]

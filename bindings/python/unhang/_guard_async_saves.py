@@ -1,0 +1,102 @@
+"""Follows PyTorch's `async_save`, so that neither a destroy nor a rank's error cuts one short."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import os
+import threading
+import time
+from typing import Any
+
+from unhang._guard_errors import failed_status
+from unhang._guard_imports import when_imported
+from unhang._guard_marks import protect
+from unhang._guard_saves import DCP, Function, needs_other_ranks, protected, wrap
+
+_FOLLOWED = 75  # the exit status of a rank that is not the cause
+_POLL_SECONDS = 0.02
+_in_flight: set[concurrent.futures.Future[Any]] = set()
+# The threads of the async saves that every rank has joined, and which need only time to finish.
+_writing: set[int] = set()
+_this_thread = threading.local()
+os.register_at_fork(after_in_child=_in_flight.clear)
+os.register_at_fork(after_in_child=_writing.clear)
+
+
+def is_async_save() -> bool:
+    return getattr(_this_thread, "is_async", False)
+
+
+def _run_async(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    _this_thread.is_async = True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _writing.discard(threading.get_ident())
+
+
+def _note_writing(module: Any) -> None:
+    """A save plans with all ranks, and then writes inside this call."""
+    all_reduce: Any = getattr(vars(module).get("_DistWrapper"), "all_reduce", None)
+    if all_reduce is None:
+        return
+
+    @functools.wraps(all_reduce)
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        if is_async_save():
+            _writing.add(threading.get_ident())
+        return all_reduce(*args, **kwargs)
+
+    module._DistWrapper.all_reduce = noting
+
+
+def hold_exit_for_async_saves() -> None:
+    """For a rank about to fail. An error leaves its threads alive, so such a save can still end.
+
+    Only the rank that is the cause holds on: after a lost rank the save would wait in vain.
+    """
+    if not _writing or failed_status() is not None:
+        return
+    holding = threading.Event()
+
+    def hold() -> None:
+        try:
+            with protect():
+                holding.set()
+                while _writing and failed_status() != _FOLLOWED:
+                    time.sleep(_POLL_SECONDS)
+        finally:
+            holding.set()
+
+    with contextlib.suppress(RuntimeError):  # no thread is to be had
+        threading.Thread(target=hold, name="unhang-save", daemon=True).start()
+        holding.wait()
+
+
+def _tracking(executor: Any) -> Any:
+    """`async_save` hands its work to a new executor, under whichever name it was imported."""
+
+    class Tracking(executor):  # type: ignore[misc]
+        def submit(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+            collective = needs_other_ranks(kwargs)
+            future = super().submit(_run_async, protected(function, collective), *args, **kwargs)
+            _in_flight.add(future)
+            future.add_done_callback(_in_flight.discard)
+            return future
+
+    return Tracking
+
+
+@functools.cache
+def track_async_saves() -> None:
+    for module in ("state_dict_saver", "_async_thread_executor", "_async_process_executor"):
+        wrap(f"{DCP}.{module}", "ThreadPoolExecutor", _tracking)
+    when_imported(f"{DCP}.utils", _note_writing)
+
+
+def wait_for_async_saves() -> None:
+    """Destroying the group under one would lose the checkpoint, with no error."""
+    while running := [future for future in list(_in_flight) if not future.done()]:
+        concurrent.futures.wait(running)
