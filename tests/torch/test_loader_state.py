@@ -22,7 +22,7 @@ from loader_support import (
 from torch.utils import data
 
 import torch
-from support import ROOT
+from support import ROOT, wait_until
 from unhang.torch import DataLoader, sample_seed
 from unhang.torch._loader.history import History
 
@@ -58,7 +58,7 @@ class Stateful(data.IterableDataset):
         self.at = 0
 
     def state_dict(self):
-        return {"at": torch.tensor(self.at)}
+        return {"at": torch.tensor(int(self.at))}
 
     def load_state_dict(self, state):
         self.at = int(state["at"])
@@ -210,6 +210,27 @@ def test_a_dataset_with_state_is_not_read_again():
     read.clear()
     assert plain(resumed) == [[8, 9], [10]]
     assert read == [8, 9, 10]
+
+
+def test_read_ahead_does_not_reach_a_state_that_the_dataset_has_kept():
+    class KeepsItsState(Stateful):
+        def load_state_dict(self, state):
+            self.at = state["at"]  # a tensor, which `+=` changes in place
+
+        def __iter__(self):
+            return (read.append(item) or item for item in super().__iter__())
+
+    seen, state = [], None
+    for count in (2, 1, 99):
+        read = []
+        loader = make(dataset=KeepsItsState(), batch_size=None, num_workers=2)
+        if state is not None:
+            loader.load_state_dict(state)
+        with iter(loader) as batches:
+            seen += itertools.islice(batches, count)
+            wait_until(lambda read=read: any(item % 2 for item in read), "worker 1 to read ahead")
+        state = loader.state_dict()
+    assert seen == list(range(11))
 
 
 def test_out_of_order_batches_are_neither_lost_nor_repeated():

@@ -182,6 +182,24 @@ def test_workers_that_agree_on_a_global_shuffle_lose_nothing():
         assert sorted(DataLoader(ShuffledGlobally(), None, num_workers=4)) == list(range(23))
 
 
+class ReadsItsSeed(data.IterableDataset):
+    def __iter__(self):
+        yield torch.initial_seed()
+        yield torch.initial_seed()
+
+
+@pytest.mark.parametrize("initialize", [None, lambda worker: torch.manual_seed(7 + worker)])
+def test_the_initial_seed_is_each_workers_own(initialize):
+    seeds = []
+    for kind in (data.DataLoader, DataLoader):
+        torch.manual_seed(1)
+        seeds.append(list(kind(ReadsItsSeed(), None, num_workers=3, worker_init_fn=initialize)))
+        assert torch.initial_seed() == 1
+    assert seeds[0] == seeds[1]
+    is_own = Calls(4, lambda _: torch.initial_seed() == get_worker_info().seed)
+    assert all(DataLoader(is_own, None, num_workers=2))
+
+
 def test_copies_share_what_is_large_and_cannot_change(tmp_path):
     numpy.arange(8).tofile(tmp_path / "tokens")
     dataset = Calls(2, int)

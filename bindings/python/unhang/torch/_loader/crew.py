@@ -37,10 +37,10 @@ def _thread_limiters() -> list[Callable[[int], object]]:
     return [getattr(library, name) for name in names if hasattr(library, name)]
 
 
-def _enter(workers: list[Worker], turns: list[_Turn]) -> None:
+def _enter(workers: list[Worker], streams: list[Stream], turns: list[_Turn]) -> None:
     index = unhang.worker_index() or 0
     current.worker = workers[index]
-    worker_info.Identity(workers[index].info).assume()
+    worker_info.Identity(workers[index].info, streams[index] if streams else None).assume()
     # Each worker would otherwise start an OpenMP team as wide as the machine. `set_num_threads`
     # would reach other threads, and `get_num_threads` gets PyTorch's own lazy set-up over with.
     torch.get_num_threads()
@@ -128,7 +128,8 @@ class Crew:
             for turn in turns:
                 undo.callback(turn.allowed.put, False)
             for first in range(0, count, size):
-                share = (self.workers[first : first + size], turns[first : first + size])
+                part = slice(first, first + size)
+                share = (self.workers[part], self.streams[part], turns[part])
                 pool = unhang.Pool(
                     size, initializer=_enter, initargs=share, thread_name_prefix=NAME
                 )

@@ -141,7 +141,7 @@ class Reader:
         pass_on_to_new_threads()
         try:
             if state is not None and self._stateful:
-                worker.dataset.load_state_dict(state)
+                worker.dataset.load_state_dict(copy.deepcopy(state))  # it may keep and change it
                 self._taken = taken
             else:
                 self._skip = taken

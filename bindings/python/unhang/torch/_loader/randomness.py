@@ -125,6 +125,7 @@ class Stream:
 
     def __init__(self, states: States) -> None:
         self.states = states
+        self.is_lent = False
         self._patience = _PATIENCE
 
     @classmethod
@@ -143,11 +144,21 @@ class Stream:
     def lent(self) -> Iterator[None]:
         theirs = read_globals(self.states)
         _write_globals(self.states)
+        self.is_lent = True
         try:
             yield
         finally:
             self.states = read_globals(self.states)
+            self.is_lent = False
             _write_globals(theirs)
+
+    def initial_seed(self) -> int:
+        """What `torch.initial_seed()` gives while this is lent."""
+        if self.is_lent:
+            return torch.default_generator.initial_seed()
+        generator = torch.Generator()
+        _write(generator, self.states["torch"])
+        return generator.initial_seed()
 
     def wake(self) -> None:
         self._patience = _PATIENCE

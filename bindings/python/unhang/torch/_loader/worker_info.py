@@ -1,7 +1,7 @@
-"""Makes `get_worker_info()` answer on a worker's thread as it would in a worker process.
+"""Makes `get_worker_info()` and `torch.initial_seed()` answer as they would in a worker process.
 
-A dataset that got None there would give every sample once for each worker. That holds for the
-threads which an iterable dataset starts too, so they get the answer of their starter.
+Datasets split their samples by these, so workers that got the trainer's answers would repeat
+samples. The threads that an iterable dataset starts get the answers of their starter.
 """
 
 from __future__ import annotations
@@ -16,12 +16,17 @@ from typing import Any
 
 from torch.utils.data._utils import worker as stock_worker
 
+import torch
+
+from .randomness import Stream
+
 
 class Identity:
-    """One worker's answer. Threads refer to it weakly, as they may outlive the loader."""
+    """One worker's answers. Threads refer to it weakly, as they may outlive the loader."""
 
-    def __init__(self, info: Any) -> None:
+    def __init__(self, info: Any, stream: Stream | None) -> None:
         self.info = info
+        self.stream = stream
         self.process_info = stock_worker._worker_info
 
     def assume(self) -> None:
@@ -66,23 +71,35 @@ def reach_plain_threads() -> None:
     threading.Thread.start = start  # type: ignore[method-assign, assignment]
 
 
-def _thread_info(process_info: Any) -> Any:
+def _identity() -> Identity | None:
     identity = _own.identity
     if identity is None and (starter := _passed_on.get(None)) is not None:
         identity = starter()
     # They differ in the worker process of a stock loader that this worker has started.
-    if identity is None or identity.process_info is not process_info:
-        return process_info
+    return identity if identity and identity.process_info is stock_worker._worker_info else None
+
+
+def _thread_info() -> Any:
+    if (identity := _identity()) is None:
+        return stock_worker._worker_info
     # `default_collate` and its imitators ask only to choose shared memory, which is of no use here.
     return None if "_new_shared" in sys._getframe(2).f_code.co_names else identity.info
 
 
-def _get_worker_info() -> Any:
-    # This code runs among the globals of PyTorch's worker module.
-    return _unhang_thread_info(_worker_info)  # type: ignore[name-defined]  # noqa: F821
+def _thread_seed() -> int:
+    if (identity := _identity()) is None:
+        return torch.default_generator.initial_seed()
+    return identity.stream.initial_seed() if identity.stream else int(identity.info.seed)
+
+
+def _answer() -> Any:
+    # This code runs among the globals of one of PyTorch's modules.
+    return _unhang_answer()  # type: ignore[name-defined]  # noqa: F821
 
 
 def make_per_thread() -> None:
-    """Changes the function's code, not its name, to reach those who have already imported it."""
-    vars(stock_worker)["_unhang_thread_info"] = _thread_info
-    stock_worker.get_worker_info.__code__ = _get_worker_info.__code__
+    """Changes each function's code, not its name, to reach those who have already imported it."""
+    answers = {stock_worker.get_worker_info: _thread_info, torch.random.initial_seed: _thread_seed}
+    for function, answer in answers.items():
+        function.__globals__["_unhang_answer"] = answer
+        function.__code__ = _answer.__code__
