@@ -18,6 +18,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
     parser.add_argument("--scale", type=int, default=1, metavar="N", help="N times the batches")
+    parser.add_argument("--ours", action="store_true", help="leave the peers out")
     options = parser.parse_args()
     if options.scale < 1:
         parser.error(f"--scale must be 1 or more, not {options.scale}")
@@ -28,6 +29,10 @@ def main():
         def run(*task):
             subprocess.run([sys.executable, RUNNER, folder, size, *task], check=True)
 
+        if options.ours:
+            run("time", "unhang")
+            run("memory", "tokens", "unhang", "1")
+            return
         run("time")
         if options.tiny:
             run("memory", "tokens", "unhang", "1")

@@ -234,10 +234,10 @@ def main(folder, size, task, *arguments):
         return
     Photos.write(folder)
     Tokens.write(folder)
-    repeats = 1 if tiny else 5 if size == "1" else 3
+    repeats = 1 if tiny else 5 if size == "1" else 1
     for work in WORKS.values():
-        time_work(make(work), list(SUBJECTS), CORES, repeats)
-    if not tiny:
+        time_work(make(work), list(arguments or SUBJECTS), CORES, repeats)
+    if not tiny and not arguments:
         time_work(make(Numbers), ["unhang", "DataLoader"], 10 * CORES, 3)
 
 
