@@ -34,7 +34,7 @@ GUARDED_CUT_OFF = 15.0
 START_LIMIT = 120.0
 SUBJECTS = {"stock": None, "unhang": {}, "unhang, no grace": {"grace": 0}}
 LAUNCHED_FAULTS = ["exception", "SIGKILL", "uneven input"]
-FAULTS = [*LAUNCHED_FAULTS, "exception with the GIL held"]
+FAULTS = [*LAUNCHED_FAULTS, "segfault", "exception with the GIL held"]
 
 
 def join_group():
@@ -60,7 +60,7 @@ def meet_fault(fault, folder):
         dist.all_reduce(torch.ones(1), async_op=True)
         raise MemoryError("out of memory")
     if fault == "SIGKILL":
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL if fault == "SIGKILL" else signal.SIGSEGV)
 
 
 def faulty_rank(fault, subject, folder):

@@ -28,7 +28,7 @@ TARGETS = [
     (r"import", [(30, None)]),
     (r"Loader: (cost per batch|first batch)", [(10, "DataLoader$")]),
     (r"Loader: .*, 2 workers, PSS of all", [(2, "DataLoader$")]),
-    (r"Loader: .*(JPEG|token).* 2 workers$", [(1, "DataLoader$|torchdata|SPDL")]),
+    (r"Loader: .*(JPEG|token).* 2 workers$", [(1, "DataLoader|torchdata|SPDL")]),
     (r"Guard: step", [(20, None)]),
     (r"Idle guard: threads", [(2, None)]),
     (r"Idle guard: memory", [(2048, None)]),
@@ -130,7 +130,9 @@ def chart(works: list[Work]) -> str:
     timed = [work for work in works if work.verdict() and work.unit not in ("s", "MiB")]
     bars = [(work.name, ratio) for work in timed if (ratio := work.speed_up())]
     origin, decade, height = 400, 110, 22 * len(bars) + 56
-    shapes = ['<text x="10" y="18" font-weight="bold">Times faster than the best peer</text>']
+    shapes = [
+        '<text x="10" y="18" font-weight="bold">Times faster than the best peer with workers</text>'
+    ]
     for power in range(4):
         x = origin + decade * power
         shapes.append(f'<path d="M{x} 26V{height - 22}" stroke="#ccc"/>')

@@ -113,7 +113,7 @@ impl MapOptions {
             reader: OnceLock::new(),
             cleaner: OnceLock::new(),
             state: CachePadded::new(Mutex::new(state)),
-            signals: Signals::default(),
+            signals: Signals::new(workers),
         });
         exit::arm();
         workers.add_map(&mapping)?;

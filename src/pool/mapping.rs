@@ -40,6 +40,23 @@ pub(super) struct Signals {
     work: Event,
 }
 
+impl Signals {
+    pub(super) fn new(pool: &Workers) -> Self {
+        // With a worker on every core, the consumer has none to itself. Under a shared lock only
+        // one of them runs at a time.
+        let event = if !pool.shares_a_lock && pool.count >= super::cores() {
+            Event::in_a_crowd
+        } else {
+            Event::default
+        };
+        Self {
+            result: event(),
+            work: event(),
+            ..Self::default()
+        }
+    }
+}
+
 impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
     #[inline]
     pub(super) fn has(&self, bits: usize) -> bool {

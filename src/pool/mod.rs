@@ -97,7 +97,6 @@ impl Options {
 
     /// Starts all the threads. If the system refuses one, the others end before they run a hook.
     pub fn start(self) -> Result<Pool> {
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let count = self.workers.unwrap_or_else(|| cores().min(MOST_WORKERS));
         if !(1..=MOST_WORKERS).contains(&count) {
             let message = format!("workers is {count}; pass a number from 1 to {MOST_WORKERS}");
@@ -121,6 +120,10 @@ impl Options {
             born: Instant::now(),
         })
     }
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn launch(workers: &Arc<Workers>, listing: &Arc<Listing>, hooks: Hooks) -> Result<()> {

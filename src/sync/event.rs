@@ -18,6 +18,8 @@ use crate::registry::current::Rest;
 const SPIN: Duration = Duration::from_nanos(1500);
 /// Until then it offers its core to others. Going to sleep and being woken costs about as much.
 const YIELD: Duration = Duration::from_micros(40);
+/// As [`YIELD`], where the threads outnumber the cores: a turn on one lasts longer there.
+const YIELD_IN_A_CROWD: Duration = Duration::from_micros(200);
 /// A peer that has made no progress for this long is not about to hand over.
 const QUIET: Duration = Duration::from_micros(3);
 
@@ -29,6 +31,7 @@ pub struct Event {
     wake: Condvar,
     /// Spin-loop hints between looks, beyond the usual few.
     patience: usize,
+    is_in_a_crowd: bool,
     /// Apart, as spinning threads write it and notifiers do not read it.
     spinning: CachePadded<Spinning>,
 }
@@ -63,6 +66,15 @@ impl Event {
     pub fn for_ring(slots: usize) -> Self {
         Self {
             patience: (slots / 16).min(48),
+            ..Self::default()
+        }
+    }
+
+    /// An event whose waiters share their cores with the threads that they wait for. They offer
+    /// their core at once, as spinning on it would only hold those threads up.
+    pub fn in_a_crowd() -> Self {
+        Self {
+            is_in_a_crowd: true,
             ..Self::default()
         }
     }
@@ -136,11 +148,15 @@ impl Event {
         if cfg!(loom) {
             return false;
         }
+        let (spin, limit) = match self.is_in_a_crowd {
+            true => (Duration::ZERO, YIELD_IN_A_CROWD),
+            false => (SPIN, YIELD),
+        };
         let start = Instant::now();
         let mut spent = Duration::ZERO;
         let mut last_advance = (None, spent);
         let is_ready = loop {
-            if spent < SPIN {
+            if spent < spin {
                 (0..8 + self.patience).for_each(|_| std::hint::spin_loop());
             } else if !crowding::offer_core() {
                 break ready();
@@ -151,10 +167,10 @@ impl Event {
                 if progress != last_advance.0 {
                     last_advance = (progress, spent);
                 }
-                if progress.is_none() || spent > YIELD || spent - last_advance.1 > QUIET {
+                if progress.is_none() || spent > limit || spent - last_advance.1 > QUIET {
                     break true;
                 }
-            } else if spent > YIELD {
+            } else if spent > limit {
                 break false;
             }
         };

@@ -29,7 +29,7 @@ def lines(text):
     return "\n".join(line.strip() for line in text.strip().splitlines())
 
 
-@pytest.mark.parametrize(("origin", "language", "code"), samples())
+@pytest.mark.parametrize(("origin", "language", "code"), list(samples()))
 def test_sample(origin, language, code, tmp_path):
     if origin:
         assert lines(code) in lines((ROOT / origin).read_text())
