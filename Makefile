@@ -15,22 +15,25 @@ MAIN := build/env/main/bin
 PYTEST := -m pytest --quiet -p no:cacheprovider
 SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' '*.cpp' '*.hpp' ':!include')
 
-.PHONY: test lint format header demo demo-torch bench soak fuzz dist gpu interfaces clean
-.PHONY: test-rust test-models test-main test-other-pythons wheel
-.NOTPARALLEL:
+# The tests in these folders start PyTorch, and never cargo.
+WITH_TORCH := tests/torch tests/cuda tests/docs
 
-test: lint test-rust test-models test-main test-other-pythons
+.PHONY: test lint format header demo demo-torch bench soak fuzz dist gpu interfaces clean
+.PHONY: test-torch test-rest test-rust test-models test-other-pythons wheel environment tools
+
+# Two parts at a time, the longest first, as many tests spend their time waiting.
+test:
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync=target \
+	  test-torch test-rest test-rust lint test-other-pythons test-models
 
 demo:
 	@scripts/setup.sh cmake mpi
 	@$(PYTHON) scripts/demo.py "$$TEXT"
 
-demo-torch: wheel
-	scripts/environment.sh main
+demo-torch: environment
 	$(MAIN)/python scripts/demo_torch.py
 
-lint: build/tools/bin/cbindgen
-	scripts/environment.sh main
+lint: build/tools/bin/cbindgen environment
 	cargo fmt --check
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --all-targets -- -D warnings
@@ -41,8 +44,7 @@ lint: build/tools/bin/cbindgen
 	scripts/header.sh build/include
 	@diff -ru include build/include || { echo "the header has drifted: run make header"; exit 1; }
 
-format:
-	scripts/environment.sh main
+format: environment
 	cargo fmt
 	cargo fmt --manifest-path fuzz/Cargo.toml
 	$(MAIN)/ruff check --fix-only --quiet
@@ -66,11 +68,18 @@ wheel:
 	scripts/setup.sh cmake
 	scripts/environment.sh wheel
 
-test-main: wheel
+environment: wheel
+	scripts/environment.sh main
+
+tools: wheel
 	scripts/setup.sh pkg-config openmpi mpich go tbb moodycamel gloo
 	-scripts/setup.sh iproute
-	scripts/environment.sh main
-	$(MAIN)/python $(PYTEST) --durations=10
+
+test-torch: environment tools
+	$(MAIN)/python $(PYTEST) $(WITH_TORCH)
+
+test-rest: environment tools
+	$(MAIN)/python $(PYTEST) tests $(addprefix --ignore=,$(WITH_TORCH))
 
 test-other-pythons: wheel
 	scripts/environment.sh oldest newest
@@ -78,13 +87,11 @@ test-other-pythons: wheel
 	build/env/oldest/bin/python $(PYTEST) tests/torch -m every_torch
 	build/env/newest/bin/python $(PYTEST) tests/python
 
-bench: wheel
+bench: environment
 	scripts/setup.sh mpi tbb moodycamel
-	scripts/environment.sh main
 	$(MAIN)/python benches/run.py $(ONLY)
 
-soak: wheel
-	scripts/environment.sh main
+soak: environment
 	$(MAIN)/python tests/soak/soak.py --seed $(SEED)
 
 fuzz:
@@ -97,8 +104,7 @@ dist:
 gpu:
 	scripts/gpu.sh
 
-interfaces: wheel
-	scripts/environment.sh main
+interfaces: environment
 	$(MAIN)/python scripts/interfaces.py --record
 
 clean:

@@ -59,7 +59,7 @@ def meet_fault(fault, folder):
     if fault.startswith("exception"):
         dist.all_reduce(torch.ones(1), async_op=True)
         raise MemoryError("out of memory")
-    if fault == "SIGKILL":
+    if fault in ("SIGKILL", "segfault"):
         os.kill(os.getpid(), signal.SIGKILL if fault == "SIGKILL" else signal.SIGSEGV)
 
 
