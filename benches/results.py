@@ -16,8 +16,9 @@ REFERENCES = ("crossbeam-channel", "std::atomic", "no prefetching", "DataLoader,
 # A work's name, and its targets: a least speed-up over some subjects, or a bound on its own figure.
 TARGETS = [
     (r"C queue, 1 to 1", [(1.5, "oneTBB|moodycamel"), (1 / 1.3, "crossbeam")]),
-    (r"C queue, 4 to 4|C\+\+ ordered map", [(1, "oneTBB|moodycamel")]),
-    (r"C cancel, 8 |C\+\+ stop in mid-epoch", [(1000, None)]),
+    (r"C queue, 4 to 4", [(1, "oneTBB|moodycamel")]),
+    (r"C\+\+ ordered map", [(1, "oneTBB")]),
+    (r"C cancel|C\+\+ stop in mid-epoch", [(1000, None)]),
     (r"C\+\+ progress update", [(5, None)]),
     (r"Queue, one thread", [(10, "queue")]),
     (r"Queue, two threads", [(3, "queue")]),
