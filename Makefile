@@ -23,6 +23,7 @@ WITH_TORCH := tests/torch tests/cuda tests/docs
 
 # Two parts at a time, the longest first, as many tests spend their time waiting.
 test:
+	@echo "Each part prints when it ends. The whole takes about a quarter of an hour."
 	@$(MAKE) --no-print-directory --jobs=2 --output-sync=target \
 	  test-torch test-rest test-rust lint test-other-pythons test-models
 
