@@ -45,7 +45,7 @@ class Work:
     name: str
     unit: str
     subjects: dict[str, dict] = field(default_factory=dict)
-    tenfold: float | None = None
+    tenfold: dict | None = None
 
     @property
     def ours(self) -> float:
@@ -86,7 +86,7 @@ def works(runs: list[dict]) -> list[Work]:
             ] = row
         for row in run["tenfold"]:
             if row["subject"] == "unhang" and row["work"] in found:
-                found[row["work"]].tenfold = median(row["values"])
+                found[row["work"]].tenfold = row
     return [work for work in found.values() if "unhang" in work.subjects]
 
 
@@ -108,17 +108,25 @@ def figures(row: dict) -> str:
     )
 
 
+def tenfold(work: Work) -> str:
+    if work.tenfold is None:
+        return ""
+    peaks = [row.get("peak_kib") for row in (work.subjects["unhang"], work.tenfold)]
+    memory = " to ".join(number(median(kib) / 1024) for kib in peaks if kib)
+    return number(median(work.tenfold["values"])) + (f"<br>memory {memory} MiB" if memory else "")
+
+
 def table(works: list[Work]) -> str:
     lines = ["| Work | unhang | 10x the items | Beside it | Target |", "|---|---|---|---|---|"]
     for work in works:
         others = [
             f"{name}: {figures(row)}" for name, row in work.subjects.items() if name != "unhang"
         ]
-        tenfold = "" if work.tenfold is None else number(work.tenfold)
+
         cells = [
             f"{work.name} ({work.unit})",
             figures(work.subjects["unhang"]),
-            tenfold,
+            tenfold(work),
             "<br>".join(others),
             work.verdict(),
         ]
