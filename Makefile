@@ -15,6 +15,8 @@ MAIN := build/env/main/bin
 PYTEST := -m pytest --quiet -p no:cacheprovider
 SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' '*.cpp' '*.hpp' ':!include')
 
+SIDE_BY_SIDE := --no-print-directory --jobs=2 --output-sync=target
+
 # The tests in these folders start PyTorch, and never cargo.
 WITH_TORCH := tests/torch tests/cuda tests/docs
 
@@ -24,8 +26,9 @@ WITH_TORCH := tests/torch tests/cuda tests/docs
 # Two parts at a time, the longest first, as many tests spend their time waiting.
 test:
 	@echo "Each part prints when it ends. The whole takes about a quarter of an hour."
-	@$(MAKE) --no-print-directory --jobs=2 --output-sync=target \
-	  test-torch test-rest test-rust lint test-other-pythons test-models
+	@$(MAKE) $(SIDE_BY_SIDE) environment tools test-rust build/tools/bin/cbindgen
+	@$(MAKE) $(SIDE_BY_SIDE) $(addprefix --assume-old=,wheel environment tools) \
+	  test-rest test-torch test-other-pythons lint test-models
 
 demo:
 	@scripts/setup.sh cmake mpi

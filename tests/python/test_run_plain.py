@@ -21,7 +21,8 @@ def look():
     print(sorted(names.items()), sys.argv, sys.path, vars(__main__) is globals())
     print(pickle.loads(pickle.dumps(Config())).__class__ is Config, "torch" in sys.modules)
 atexit.register(look)
-sys.exit(5 if "fail" in sys.argv else 0)
+if "return" not in sys.argv:
+    sys.exit(5 if "fail" in sys.argv else 0)
 """
 
 
@@ -30,6 +31,7 @@ sys.exit(5 if "fail" in sys.argv else 0)
     [
         ["app/__main__.py", "-m", "--help", "two words", "", "--"],
         ["./link.py", "fail"],
+        ["./link.py", "return"],
         ["app/compiled.pyc"],
         ["-m", "app", "-x"],
         ["-mapp.module"],

@@ -82,7 +82,17 @@ def _run_file(path: str, source: bytes, arguments: list[str]) -> None:
     names.update(__file__=path, __loader__=loader)
     if sys.version_info < (3, 15):
         names["__cached__"] = None
-    exec(code, names)
+    forgets_file = True
+    try:
+        exec(code, names)
+    except SystemExit:
+        # Before 3.14, Python began to shut down from here, with the names still in place.
+        forgets_file = sys.version_info >= (3, 14)
+        raise
+    finally:
+        if forgets_file:
+            names.pop("__file__", None)
+            names.pop("__cached__", None)
 
 
 # The function that the interpreter itself calls for -m. The public run_module would put the old
