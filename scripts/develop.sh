@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds the Python package into build/python, for any Python from 3.10 on:
 #
-#   scripts/develop.sh && PYTHONPATH=build/python python ...
+#   scripts/develop.sh && PYTHONPATH=$PWD/build/python python ...
 #
 # Python files are linked, so run it again only after adding one, or after changing Rust or C.
 # RELEASE=1 builds with optimisation, into build/python-release.
