@@ -25,7 +25,7 @@ WITH_TORCH := tests/torch tests/cuda tests/docs
 
 # Two parts at a time, the longest first, as many tests spend their time waiting.
 test:
-	@echo "Each part prints when it ends. The whole takes about a quarter of an hour."
+	@echo "Each part prints when it ends. The whole takes over ten minutes on two cores."
 	@$(MAKE) $(SIDE_BY_SIDE) environment tools test-rust build/tools/bin/cbindgen
 	@$(MAKE) $(SIDE_BY_SIDE) $(addprefix --assume-old=,wheel environment tools) \
 	  test-rest test-torch test-other-pythons lint test-models
