@@ -21,7 +21,10 @@ from torch.utils import data
 import torch
 from unhang.torch import DataLoader
 
-pytestmark = [pytest.mark.every_torch, pytest.mark.filterwarnings("ignore:This DataLoader will")]
+pytestmark = [
+    pytest.mark.every_torch,
+    pytest.mark.filterwarnings("ignore:This DataLoader will", "ignore:the DataLoader's workers"),
+]
 
 
 class Eager:

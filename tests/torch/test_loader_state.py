@@ -26,7 +26,10 @@ from support import ROOT, wait_until
 from unhang.torch import DataLoader, sample_seed
 from unhang.torch._loader.history import History
 
-pytestmark = pytest.mark.every_torch
+pytestmark = [
+    pytest.mark.every_torch,
+    pytest.mark.filterwarnings("ignore:the DataLoader's workers"),
+]
 
 
 class OwnGenerators:
@@ -39,6 +42,12 @@ class OwnGenerators:
     def __iter__(self):
         self.epoch += 1
         return iter(numpy.roll(self.rng.permutation(11), self.epoch).tolist())
+
+
+class ShufflesItsShare(data.IterableDataset):
+    def __iter__(self):
+        share = share_of(list(range(11)))
+        return iter(random.sample(share, len(share)))
 
 
 class GlobalGenerators:
@@ -88,6 +97,7 @@ CASES = {
     "iterable": lambda: {"dataset": Sharded(11)},
     "iterable, uneven": lambda: {"dataset": Uneven(), "batch_size": 4},
     "iterable, shuffled": lambda: {"dataset": ShuffledGlobally(), "batch_size": 5},
+    "iterable, own shuffles": lambda: {"dataset": ShufflesItsShare()},
     "iterable, stateful": lambda: {"dataset": Stateful(), "batch_size": 3},
 }
 

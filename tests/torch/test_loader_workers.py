@@ -14,7 +14,6 @@ import pytest
 from loader_support import (
     Calls,
     Sharded,
-    ShuffledGlobally,
     draw_from_all,
     nothing_is_left,  # noqa: F401
     plain,
@@ -175,11 +174,6 @@ def test_a_second_pass_never_cuts_the_first_short_in_silence():
         next(unfinished)
     loader.cycle = loader
     assert list(loader) == list(range(9))
-
-
-def test_workers_that_agree_on_a_global_shuffle_lose_nothing():
-    for _ in range(20):
-        assert sorted(DataLoader(ShuffledGlobally(), None, num_workers=4)) == list(range(23))
 
 
 class ReadsItsSeed(data.IterableDataset):

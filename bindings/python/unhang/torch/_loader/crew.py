@@ -110,6 +110,7 @@ class Crew:
         self.streams: list[Stream] = []
         self.workers: list[Worker] = []
         self.draws_globally = False  # whether an iterable dataset has used a global generator
+        self.seeded_alike = False  # whether its copies also get the same numbers from it
         datasets = [dataset] * count
         if iterable or initialize is not None:
             why = "an iterable dataset" if iterable else "a dataset that has a worker_init_fn"

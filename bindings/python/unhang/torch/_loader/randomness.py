@@ -24,6 +24,8 @@ States = dict[str, Any]
 
 # After this many draws in a row that use no global generator, a sampler is taken not to need them.
 _PATIENCE = 8
+# How many random words one worker may be ahead of another, and still be seen to share its seed.
+_LEAD_WORDS = 1 << 20
 
 
 def _encode(raw: bytes) -> str:
@@ -117,6 +119,29 @@ def only_epochs(states: States) -> States:
     return {key: state for key, state in states.items() if isinstance(state, int)}
 
 
+def _torch_seed(state: Any) -> int:
+    generator = torch.Generator()
+    _write(generator, state)
+    return generator.initial_seed()
+
+
+def _next_words(name: str, state: Any, count: int) -> bytes:
+    source: Any = random.Random() if name == "python" else numpy.random.RandomState()
+    _write(source, state)
+    return bytes(source.randbytes(4 * count) if name == "python" else source.bytes(4 * count))
+
+
+def share_a_seed(name: str, first: Any, second: Any) -> bool:
+    """Whether two states of one global generator are places in the same sequence."""
+    if name == "torch":
+        return _torch_seed(first) == _torch_seed(second)
+    # The others do not keep their seed, so look for the one's next numbers among the other's.
+    return any(
+        _next_words(name, ahead, 4) in _next_words(name, behind, _LEAD_WORDS)
+        for behind, ahead in ((first, second), (second, first))
+    )
+
+
 class Stream:
     """Private states for the global generators, which take their place inside `lent()`.
 
@@ -156,9 +181,7 @@ class Stream:
         """What `torch.initial_seed()` gives while this is lent."""
         if self.is_lent:
             return torch.default_generator.initial_seed()
-        generator = torch.Generator()
-        _write(generator, self.states["torch"])
-        return generator.initial_seed()
+        return _torch_seed(self.states["torch"])
 
     def wake(self) -> None:
         self._patience = _PATIENCE

@@ -6,17 +6,27 @@ import contextlib
 import functools
 import itertools
 import time
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from .crew import Crew, take, timed_out
 from .fetch import END, Failure, Reader
-from .randomness import Stream, accelerator_seeds_kept, read_globals, read_own, write_own
+from .randomness import (
+    Stream,
+    accelerator_seeds_kept,
+    read_globals,
+    read_own,
+    share_a_seed,
+    write_own,
+)
 from .state import Position, Share, Start
 from .worker import Worker, call_as
 
 # A first sample that uses no global generator for this long may be waiting for the other workers.
 _ALONE_SECONDS = 10.0
 _POLL_SECONDS = 0.002
+_CURE = "give the dataset a generator of its own, such as random.Random(seed)"
 
 
 def _owners(worker: Worker) -> dict[str, object]:
@@ -99,6 +109,22 @@ class ThreadedStreamed(_Streamed):
         self._openings: list[Any] = []
         self._results: list[Any] = []
         self._live: list[int] = []
+        self._has_begun = False
+        self._lost_its_numbers: int | None = None
+
+    @contextlib.contextmanager
+    def _alone(self, index: int) -> Iterator[None]:
+        """Gives one worker the global generators, while the trainer waits for it."""
+        stream = self._crew.streams[index]
+        before = stream.states
+        try:
+            with accelerator_seeds_kept(), stream.lent():
+                yield
+        except BaseException:
+            self._lost_its_numbers = index  # it runs on, with the trainer's generators
+            raise
+        finally:
+            self._crew.draws_globally |= stream.states != before
 
     def _begin(self) -> None:
         """Workers that shuffle with a global generator get to their first sample one at a time.
@@ -118,17 +144,35 @@ class ThreadedStreamed(_Streamed):
             begin = functools.partial(self._crew.pools[index].map, reader.open, *arguments)
             if index == 0 or self._crew.draws_globally:
                 before = stream.states = share.start.shared = share.start.shared or stream.states
-                with accelerator_seeds_kept(), stream.lent():
+                with self._alone(index):
                     self._openings.append(begin())
                     self._wait_for_first_sample(index, before)
-                self._crew.draws_globally |= stream.states != before
             else:
                 self._openings.append(begin())
-        self._results = [
-            pool.map(reader.read, itertools.repeat(None), buffersize=self._depth)
-            for pool, reader in zip(self._crew.pools, self._readers, strict=True)
-        ]
+        if not self._crew.seeded_alike and self._began_with_one_seed():
+            self._crew.seeded_alike = True
+            warnings.warn(
+                "the DataLoader's workers seed a global random generator alike, and threads share "
+                "it. So that no sample is dropped or repeated, they now read one at a time, and "
+                f"only when asked. To have them read ahead, {_CURE}",
+                stacklevel=4,
+            )
+        if not self._crew.seeded_alike:
+            self._results = [
+                pool.map(reader.read, itertools.repeat(None), buffersize=self._depth)
+                for pool, reader in zip(self._crew.pools, self._readers, strict=True)
+            ]
         self._live = [(self._position.turn + step) % len(shares) for step in range(len(shares))]
+        self._has_begun = True
+
+    def _began_with_one_seed(self) -> bool:
+        """Such workers may go on to shuffle alike, and count on it to split what they read."""
+        if len(self._readers) < 2 or not self._crew.draws_globally:
+            return False
+        first, second = (stream.states for stream in self._crew.streams[:2])
+        before = self._position.shares[0].start.shared
+        used = [name for name in first.keys() & second.keys() if first[name] != before[name]]
+        return any(share_a_seed(name, first[name], second[name]) for name in used)
 
     def _wait_for_first_sample(self, index: int, before: Any) -> None:
         try:
@@ -151,13 +195,26 @@ class ThreadedStreamed(_Streamed):
                 live.append(live.pop(0))
         raise TimeoutError
 
+    def _read_alone(self, index: int) -> Any:
+        with self._alone(index):
+            self._results = [self._crew.pools[index].map(self._readers[index].read, [None])]
+            return take(self._results[0], self._timeout)
+
     def next(self) -> Any:
         self._settle_failure()
-        if not self._results:
+        if not self._has_begun:
             self._begin()
+        if self._crew.seeded_alike and self._lost_its_numbers is not None:
+            raise RuntimeError(
+                f"this pass over the DataLoader cannot go on: worker {self._lost_its_numbers} uses "
+                "a global random generator, and lost it when the wait for that worker was cut "
+                f"short. Resume from the loader's state_dict(), or {_CURE}"
+            )
         while live := self._live:
             try:
-                if self._in_order:
+                if self._crew.seeded_alike:
+                    result = self._read_alone(live[0])
+                elif self._in_order:
                     result = take(self._results[live[0]], self._timeout)
                 else:
                     result = self._take_any()
