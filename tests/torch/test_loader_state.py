@@ -45,8 +45,12 @@ class OwnGenerators:
 
 
 class ShufflesItsShare(data.IterableDataset):
+    def __init__(self):
+        self.rng = random.Random(3)
+
     def __iter__(self):
         share = share_of(list(range(11)))
+        self.rng.shuffle(share)
         return iter(random.sample(share, len(share)))
 
 

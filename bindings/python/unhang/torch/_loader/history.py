@@ -18,7 +18,7 @@ import torch
 
 from .order import Order, fingerprint, generator_owners
 from .randomness import Stream, draw_seed, read_globals, read_own, write_own
-from .state import Position, Saved, Start, check_fits, decode, encode
+from .state import Position, Saved, Share, Start, check_fits, decode, encode
 
 
 def _length(sized: Any) -> int | None:
@@ -43,6 +43,17 @@ def _layout(loader: Any) -> dict[str, Any]:
 def _distributed_sampler(loader: Any) -> object | None:
     owners = generator_owners(loader).values()
     return next((owner for owner in owners if isinstance(owner, DistributedSampler)), None)
+
+
+def _persistent_workers(loader: Any) -> list[Start]:
+    """Their generators move on from epoch to epoch, which new workers' would not."""
+    crew = loader._crew
+    if crew is None or not isinstance(loader.dataset, IterableDataset):
+        return []
+    return [
+        Start(stream.states if crew.draws_globally else {}, read_own(worker.owners()))
+        for worker, stream in zip(crew.workers, crew.streams, strict=True)
+    ]
 
 
 class History:
@@ -87,6 +98,8 @@ class History:
             self._number += 1
         resumed = saved and saved.position
         self.position = resumed or Position()
+        if saved and loader.persistent_workers and len(saved.workers) == loader.num_workers:
+            self.position.shares = [Share(start) for start in saved.workers]
         order = Order(loader, self.position, self.stream)
         if self.stream is not None:
             self.stream.wake()
@@ -113,9 +126,10 @@ class History:
         shared = read_globals() | (self.stream.states if self.stream else {})
         now = Start(shared, read_own(generator_owners(loader)))
         layout = _layout(loader)
-        return encode(
-            Saved(self.epoch(), layout, self.rank(), self._seed, self.base_seed, now, position)
-        )
+        saved = Saved(self.epoch(), layout, self.rank(), self._seed, self.base_seed, now, position)
+        if position is None:
+            saved.workers = _persistent_workers(loader)
+        return encode(saved)
 
     def load(self, loader: Any, state: Any, strict: bool, skip_spent_epoch: bool) -> None:
         saved = decode(state)

@@ -68,10 +68,12 @@ class Saved:
     base_seed: int | None
     now: Start
     position: Position | None  # None between epochs
+    # Between epochs: where the persistent workers of an iterable dataset stand.
+    workers: list[Start] = dataclasses.field(default_factory=list)
 
     def forget_generators(self) -> None:
         """Keeps only what holds for every rank: the counts and the epoch."""
-        starts = [self.now]
+        starts = [self.now, *self.workers]
         if self.position is not None:
             self.position.fingerprint = self.position.shuffle_seed = None
             starts += [self.position.start] if self.position.start else []
@@ -115,6 +117,8 @@ def encode(saved: Saved) -> dict[str, Any]:
         "now": vars(saved.now),
         "position": None,
     }
+    if saved.workers:
+        detail["workers"] = [vars(start) for start in saved.workers]
     if (position := saved.position) is not None:
         detail["position"] = {
             "start": position.start and vars(position.start),
@@ -156,6 +160,7 @@ def decode(state: Any) -> Saved:
         raise ValueError(f"the loader's state is damaged: its checksum does not match. {_CURE}")
     detail = json.loads(state["detail"])
     detail["now"] = Start(**detail["now"])
+    detail["workers"] = [Start(**start) for start in detail.get("workers", ())]
     if (position := detail["position"]) is not None:
         position["start"] = position["start"] and Start(**position["start"])
         position["owed"] = set(position["owed"])

@@ -21,16 +21,12 @@ from .randomness import (
     write_own,
 )
 from .state import Position, Share, Start
-from .worker import Worker, call_as
+from .worker import call_as
 
 # A first sample that uses no global generator for this long may be waiting for the other workers.
 _ALONE_SECONDS = 10.0
 _POLL_SECONDS = 0.002
 _CURE = "give the dataset a generator of its own, such as random.Random(seed)"
-
-
-def _owners(worker: Worker) -> dict[str, object]:
-    return {"dataset": worker.dataset}
 
 
 class _Streamed:
@@ -73,12 +69,12 @@ class InlineStreamed(_Streamed):
         if not self._open:
             self._open = True
             if shares:
-                write_own(_owners(worker), shares[0].start.own)
+                write_own(worker.owners(), shares[0].start.own)
                 with Stream(shares[0].start.shared).lent():
                     self._reader.open(self._key, shares[0].taken, shares[0].state)
                     self._reader.catch_up()
             else:
-                shares.append(Share(Start(read_globals(), read_own(_owners(worker)))))
+                shares.append(Share(Start(read_globals(), read_own(worker.owners()))))
                 self._reader.open(self._key, 0, None)
         return self._reader.read()
 
@@ -134,12 +130,12 @@ class ThreadedStreamed(_Streamed):
         """
         shares = self._position.shares
         if not shares:
-            shares += [Share(Start({}, read_own(_owners(each.worker)))) for each in self._readers]
+            shares += [Share(Start({}, read_own(each.worker.owners()))) for each in self._readers]
         # Remembered, since a dataset that seeds and draws as it did before leaves no trace.
         self._crew.draws_globally |= any(share.start.shared for share in shares[1:])
         for index in range(len(self._openings), len(shares)):
             reader, share, stream = self._readers[index], shares[index], self._crew.streams[index]
-            write_own(_owners(reader.worker), share.start.own)
+            write_own(reader.worker.owners(), share.start.own)
             arguments = ([self._key], [share.taken], [share.state])
             begin = functools.partial(self._crew.pools[index].map, reader.open, *arguments)
             if index == 0 or self._crew.draws_globally:

@@ -26,6 +26,10 @@ class Worker:
         self.index: Any = None
         self.generator: torch.Generator | None = None
 
+    def owners(self) -> dict[str, object]:
+        """The objects whose generators and `epoch` belong in a saved state."""
+        return {"dataset": self.dataset}
+
 
 class _Current(threading.local):
     worker: Worker | None = None
