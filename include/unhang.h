@@ -1187,7 +1187,8 @@ unhang_status unhang_queue_new(const struct unhang_queue_options *options,
  * Waits for room, and adds `item`. The queue owns the item only on `UNHANG_OK`.
  *
  * Otherwise: `UNHANG_TIMEOUT`; `UNHANG_CLOSED` after a close; `UNHANG_FAILED` after a failure;
- * `UNHANG_CANCELLED` after a cancel, or once no consumer is left.
+ * `UNHANG_CANCELLED` after a cancel, or once no consumer is left; `UNHANG_EXHAUSTED` if there is no
+ * memory for the queue to grow.
  */
 unhang_status unhang_producer_put(struct unhang_producer *producer, void *item, int64_t timeout_ms);
 
@@ -1284,8 +1285,9 @@ unhang_status unhang_prefetch_new(const struct unhang_source *source,
  * Waits for an item. On `UNHANG_OK` the caller owns `*item`; otherwise it is NULL.
  *
  * Otherwise: `UNHANG_CLOSED` once at the end of each epoch, and for ever after the last;
- * `UNHANG_FAILED` for ever, after the items before the failure; `UNHANG_CANCELLED`;
- * `UNHANG_TIMEOUT`. The end of an epoch advances the position's `epoch`, and the last end does not.
+ * `UNHANG_FAILED` for ever, after the items before the failure, and likewise `UNHANG_EXHAUSTED` if
+ * the items outgrew the memory; `UNHANG_CANCELLED`; `UNHANG_TIMEOUT`. The end of an epoch advances
+ * the position's `epoch`, and the last end does not.
  */
 unhang_status unhang_prefetch_next(struct unhang_prefetch *prefetch,
                                    void **item,
@@ -1335,7 +1337,7 @@ unhang_status unhang_pool_new(const struct unhang_pool_options *options, struct 
  * The job is finished, at the latest when the process exits, unless it is cancelled first. Either
  * way `release_context` runs once. `job` may be NULL; a failure that no wait has returned is printed
  * on stderr. A pool that takes no more gives `UNHANG_CLOSED`, `UNHANG_CANCELLED`, or the
- * `UNHANG_FAILED` of its start hook.
+ * `UNHANG_FAILED` of its start hook. With no memory for another job it gives `UNHANG_EXHAUSTED`.
  */
 unhang_status unhang_pool_submit(struct unhang_pool *pool,
                                  unhang_hook_fn run,

@@ -19,6 +19,7 @@ mod file;
 pub mod guard;
 #[doc(hidden)]
 pub mod lifeline;
+mod memory;
 pub mod once;
 #[allow(unsafe_code)]
 mod os;

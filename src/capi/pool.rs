@@ -71,7 +71,7 @@ pub unsafe extern "C" fn unhang_pool_new(
 /// The job is finished, at the latest when the process exits, unless it is cancelled first. Either
 /// way `release_context` runs once. `job` may be NULL; a failure that no wait has returned is printed
 /// on stderr. A pool that takes no more gives `UNHANG_CLOSED`, `UNHANG_CANCELLED`, or the
-/// `UNHANG_FAILED` of its start hook.
+/// `UNHANG_FAILED` of its start hook. With no memory for another job it gives `UNHANG_EXHAUSTED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_pool_submit(
     pool: *mut unhang_pool,

@@ -81,8 +81,9 @@ pub unsafe extern "C" fn unhang_prefetch_new(
 /// Waits for an item. On `UNHANG_OK` the caller owns `*item`; otherwise it is NULL.
 ///
 /// Otherwise: `UNHANG_CLOSED` once at the end of each epoch, and for ever after the last;
-/// `UNHANG_FAILED` for ever, after the items before the failure; `UNHANG_CANCELLED`;
-/// `UNHANG_TIMEOUT`. The end of an epoch advances the position's `epoch`, and the last end does not.
+/// `UNHANG_FAILED` for ever, after the items before the failure, and likewise `UNHANG_EXHAUSTED` if
+/// the items outgrew the memory; `UNHANG_CANCELLED`; `UNHANG_TIMEOUT`. The end of an epoch advances
+/// the position's `epoch`, and the last end does not.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_prefetch_next(
     prefetch: *mut unhang_prefetch,

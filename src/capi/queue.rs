@@ -122,7 +122,8 @@ pub unsafe extern "C" fn unhang_queue_new(
 /// Waits for room, and adds `item`. The queue owns the item only on `UNHANG_OK`.
 ///
 /// Otherwise: `UNHANG_TIMEOUT`; `UNHANG_CLOSED` after a close; `UNHANG_FAILED` after a failure;
-/// `UNHANG_CANCELLED` after a cancel, or once no consumer is left.
+/// `UNHANG_CANCELLED` after a cancel, or once no consumer is left; `UNHANG_EXHAUSTED` if there is no
+/// memory for the queue to grow.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_producer_put(
     producer: *mut unhang_producer,

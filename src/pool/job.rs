@@ -10,7 +10,7 @@ use crate::os::output;
 use crate::registry::current::{self, Doing, PoolId, Rest, Work};
 use crate::registry::exit;
 use crate::sync::{AtomicBool, Event, Mutex, clean_up, contain, lock};
-use crate::{Deadline, Error, Result, Status};
+use crate::{Deadline, Error, Result, Status, memory};
 
 const CANCELLED: Error = Error::fixed(Status::Cancelled, "the job was cancelled before it ran");
 const NOT_DONE: Error = Error::fixed(Status::Timeout, "the job was not done before the timeout");
@@ -133,6 +133,9 @@ impl<T: Send + 'static> Job<T> {
     where
         F: FnOnce() -> Result<T> + Send + 'static,
     {
+        if pool.queued() >= memory::LONG && pool.stopped().is_none() {
+            memory::check_headroom()?;
+        }
         let shared = Arc::new(Shared {
             pool: pool.clone(),
             slot: Mutex::new(Slot {

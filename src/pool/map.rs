@@ -8,7 +8,7 @@ use crossbeam_utils::CachePadded;
 use super::Pool;
 use super::mapping::{Mapping, Signals};
 use super::state::{self, Kit, MapState, Role};
-use super::window::Window;
+use super::window::{Results, Window};
 use crate::os::fork::Origin;
 use crate::prefetch::Source;
 use crate::queue::{self, Release};
@@ -171,7 +171,7 @@ trait Outlet<O>: Listed {
     fn cancelled_at(&self) -> Option<Instant>;
 
     /// Takes what no consumer will get, after a cancellation.
-    fn abandon_results(&self) -> Vec<Result<O>>;
+    fn abandon_results(&self) -> Results<O>;
 }
 
 impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
@@ -231,15 +231,15 @@ impl<I: Send + 'static, O: Send + 'static> Outlet<O> for Mapping<I, O> {
         lock(&self.state).cancelled.as_ref().map(|(_, at)| *at)
     }
 
-    fn abandon_results(&self) -> Vec<Result<O>> {
-        self.update(|state| {
+    fn abandon_results(&self) -> Results<O> {
+        // The errors may hold objects of the user's, so they too are dropped outside the lock.
+        let ((results, _end), _reason) = self.update(|state| {
             state.has_consumer = false;
-            let mut results = state.window.take_results();
-            // It may be a failure, with an object of the user's.
             let reason = state.cancelled.as_mut().map(|(reason, _)| reason);
-            results.extend(reason.map(|reason| Err(std::mem::replace(reason, CANCELLED))));
-            results
-        })
+            let reason = reason.map(|reason| std::mem::replace(reason, CANCELLED));
+            (state.window.take_results(), reason)
+        });
+        results
     }
 }
 
@@ -345,7 +345,7 @@ impl<O> Drop for Map<O> {
             return std::mem::forget((self.outlet.clone(), self.listing.clone()));
         }
         let results = self.outlet.abandon_results().into_iter().flatten();
-        results.for_each(|result| self.release.release(result));
+        (results.flatten()).for_each(|result| self.release.release(result));
         threads::wait_or_report(self.stop_timeout, self.outlet.cancelled_at(), |deadline| {
             self.outlet.join(deadline).err().unwrap_or_default()
         });

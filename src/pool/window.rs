@@ -5,13 +5,15 @@ use std::collections::VecDeque;
 
 use crate::{Error, Result, Status};
 
+pub(super) type Results<O> = VecDeque<Option<Result<O>>>;
+
 pub(super) struct Window<I, O> {
     pub(super) limit: usize,
     is_ordered: bool,
     /// Read, and waiting for a worker.
     inputs: VecDeque<I>,
     /// In order, with a gap for each item that is being applied; or else as they were completed.
-    results: VecDeque<Option<Result<O>>>,
+    results: Results<O>,
     pub(super) read: u64,
     pub(super) started: u64,
     pub(super) applied: u64,
@@ -20,6 +22,10 @@ pub(super) struct Window<I, O> {
     end: Option<Error>,
     /// An item has failed, so no later one is wanted.
     pub(super) is_halted: bool,
+}
+
+fn can_hold<T>(items: &mut VecDeque<T>, count: usize) -> bool {
+    items.try_reserve(count.saturating_sub(items.len())).is_ok()
 }
 
 impl<I, O> Window<I, O> {
@@ -58,6 +64,12 @@ impl<I, O> Window<I, O> {
     pub(super) fn add(&mut self, input: I) {
         self.read += 1;
         self.inputs.push_back(input);
+        // Room for the next is found now. If there is none, the consumer must make it.
+        let in_flight = (self.read - self.consumed) as usize;
+        let wanted = self.limit.min(in_flight + 1);
+        if !(can_hold(&mut self.inputs, wanted) && can_hold(&mut self.results, wanted)) {
+            self.limit = in_flight;
+        }
     }
 
     /// The first end counts.
@@ -121,8 +133,7 @@ impl<I, O> Window<I, O> {
     }
 
     /// For when no consumer is left. [`Window::finish`] must not be called afterwards.
-    pub(super) fn take_results(&mut self) -> Vec<Result<O>> {
-        let results = std::mem::take(&mut self.results).into_iter().flatten();
-        results.chain(self.end.take().map(Err)).collect()
+    pub(super) fn take_results(&mut self) -> (Results<O>, Option<Error>) {
+        (std::mem::take(&mut self.results), self.end.take())
     }
 }

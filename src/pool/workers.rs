@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::registry::current::{self, PoolId, Rest, Work};
 use crate::registry::{Listed, State, Stats, Thread, exit, threads};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Event, Mutex, lock};
-use crate::{Deadline, Error, Result, Status};
+use crate::{Deadline, Error, Result, Status, memory};
 
 const CLOSED: Error = Error::fixed(Status::Closed, "the pool is closed, and takes no new work");
 
@@ -135,14 +135,11 @@ impl Workers {
         self.threads.get().into_iter().flatten()
     }
 
-    fn admit(&self, add: impl FnOnce(&mut Agenda)) -> Result<()> {
+    fn admit(&self, add: impl FnOnce(&mut Agenda) -> Result<()>) -> Result<()> {
         let admitted = self.update(|agenda| match self.stopped() {
             Some((reason, _)) => Err(reason.clone()),
             None if agenda.is_closed => Err(CLOSED),
-            None => {
-                add(agenda);
-                Ok(())
-            }
+            None => add(agenda),
         });
         admitted.map_err(exit::deliver)
     }
@@ -150,9 +147,13 @@ impl Workers {
     pub(super) fn add_job(&self, job: impl FnOnce() -> Arc<dyn Task>) -> Result<()> {
         exit::arm();
         self.admit(|agenda| {
+            // With room for each map's call for a worker, which cannot be refused.
+            let room = agenda.tasks.try_reserve(1 + agenda.maps.len());
+            room.map_err(|_| memory::EXHAUSTED)?;
             self.submitted.fetch_add(1, SeqCst);
             self.unfinished.fetch_add(1, SeqCst);
             agenda.tasks.push_back(job());
+            Ok(())
         })?;
         self.jobs_changed.notify_all();
         Ok(())
@@ -172,7 +173,10 @@ impl Workers {
 
     /// Keeps the workers for a map, until [`Workers::remove_map`].
     pub(super) fn add_map(&self, map: &Arc<impl Task + 'static>) -> Result<()> {
-        self.admit(|agenda| agenda.maps.push(map.clone()))
+        self.admit(|agenda| {
+            agenda.maps.push(map.clone());
+            Ok(())
+        })
     }
 
     pub(super) fn call_worker(&self, map: Arc<dyn Task>) {
@@ -278,15 +282,22 @@ impl Listed for Workers {
     }
 
     fn cancel(&self, reason: &Error) {
-        let tasks: Vec<_> = self.update(|agenda| {
+        let (maps, queued) = self.update(|agenda| {
             self.stopped
                 .get_or_init(|| (reason.clone(), Instant::now()));
-            agenda.tasks.iter().chain(&agenda.maps).cloned().collect()
+            (agenda.maps.clone(), agenda.tasks.len())
         });
         self.note_told_to_stop();
         self.jobs_changed.notify_all();
-        if let Some((first_reason, _)) = self.stopped() {
-            tasks.iter().for_each(|task| task.stop(first_reason));
+        let Some((first_reason, _)) = self.stopped() else {
+            return;
+        };
+        maps.iter().for_each(|map| map.stop(first_reason));
+        // There may be no memory for a copy. No job joins a stopped pool, and the others only move
+        // forward, so going from the back misses none that is still queued.
+        for place in (0..queued).rev() {
+            let task = lock(&self.agenda).tasks.get(place).cloned();
+            task.inspect(|task| task.stop(first_reason));
         }
     }
 

@@ -212,11 +212,11 @@ impl<T> Shared<T> {
         while !self.control.is_cancelled() {
             if let Some(item) = source.read()? {
                 count.items += 1;
-                self.put(Entry::Item(item));
+                self.put(Entry::Item(item))?;
                 continue;
             }
             count.epochs += 1;
-            if !source.has_epochs() || !self.put(Entry::EndOfEpoch(count)) {
+            if !source.has_epochs() || !self.put(Entry::EndOfEpoch(count))? {
                 break;
             }
             self.control.ends_queued.fetch_add(1, SeqCst);
@@ -227,10 +227,16 @@ impl<T> Shared<T> {
         Ok(())
     }
 
-    fn put(&self, entry: Entry<T>) -> bool {
-        let put = self.channel.put(Lane::default(), entry, Duration::MAX);
-        put.map_err(|refused| self.channel.release(refused.item))
-            .is_ok()
+    /// Whether the entry is still wanted. One that there is no memory for fails the stream.
+    fn put(&self, entry: Entry<T>) -> Result<bool> {
+        let Err(refused) = self.channel.put(Lane::default(), entry, Duration::MAX) else {
+            return Ok(true);
+        };
+        self.channel.release(refused.item);
+        match refused.error.status() {
+            Status::Exhausted => Err(refused.error),
+            _ => Ok(false),
+        }
     }
 }
 

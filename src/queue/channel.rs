@@ -7,7 +7,7 @@
 //! [`Event`]: crate::sync::Event
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
@@ -16,10 +16,12 @@ use super::PutError;
 use super::gate::{ABANDONED, CANCELLED, Counter, ENDED, Gate, Lane};
 use crate::registry::Listed;
 use crate::sync::{self, AtomicUsize, Event, Receiver, Sender, clean_up};
-use crate::{Deadline, Error, Result, Status};
+use crate::{Deadline, Error, Result, Status, memory};
 
 /// The largest ring that is allocated up front. A larger queue grows and shrinks with its items.
 const LARGEST_RING_BYTES: usize = 256 * 1024;
+/// Reading the length touches the consumers' cache line, so a producer seldom does.
+const PUTS_PER_LOOK: u64 = 256;
 
 const FULL: Error = Error::fixed(Status::Timeout, "the queue stayed full until the timeout");
 pub(crate) const EMPTY: Error = Error::fixed(Status::Timeout, "no item came before the timeout");
@@ -54,6 +56,9 @@ pub(crate) struct Channel<T> {
     receiver: Receiver<T>,
     /// The places taken, where the channel does not keep the bound itself.
     taken: Option<Box<CachePadded<AtomicUsize>>>,
+    is_ring: bool,
+    /// Whether it was [`memory::LONG`] when a producer last looked. Only a hint, so not loom's.
+    is_long: std::sync::atomic::AtomicBool,
     /// Whether the two sides need one lock to run, as Python's threads do.
     shares_a_lock: bool,
     release: Release<T>,
@@ -68,6 +73,8 @@ impl<T> Channel<T> {
         };
         Self {
             taken: (!is_ring && gate.capacity != super::UNBOUNDED).then(Box::default),
+            is_ring,
+            is_long: false.into(),
             gate,
             sender,
             receiver,
@@ -82,10 +89,30 @@ impl<T> Channel<T> {
 
     #[inline]
     pub(crate) fn put(&self, lane: Lane, item: T, timeout: Duration) -> Result<(), PutError<T>> {
+        if !self.is_ring
+            && let Err(error) = self.may_grow(lane)
+        {
+            return Err(PutError { item, error });
+        }
         match self.try_put(lane, item) {
             Ok(()) => Ok(()),
             Err(item) => self.put_slowly(lane, item, timeout),
         }
+    }
+
+    #[inline]
+    fn may_grow(&self, lane: Lane) -> Result<()> {
+        let puts = self.gate.produced.lane(lane).load(Relaxed);
+        let mut is_long = self.is_long.load(Relaxed);
+        if puts.is_multiple_of(PUTS_PER_LOOK) && is_long != (self.len() >= memory::LONG) {
+            is_long = !is_long;
+            self.is_long.store(is_long, Relaxed);
+        }
+        // A queue that has ended says so, and a full one is waited for.
+        if is_long && self.gate.flags() == 0 && self.has_room() {
+            return memory::check_headroom();
+        }
+        Ok(())
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from flow_support import run_script
 
 
@@ -96,4 +97,22 @@ def test_a_refused_thread_is_an_error_that_loses_nothing():
         resource.setrlimit(resource.RLIMIT_AS, limits)
         assert unhang.census() == []
         assert list(unhang.prefetch(source)) == [0, 1, 2]
+    """)
+
+
+@pytest.mark.parametrize("spare_kib", [1024, 2300, 4096])
+def test_a_queue_that_outgrows_the_memory_raises_and_keeps_its_items(spare_kib):
+    run_script(f"""
+        import itertools, resource, unhang
+        items, refusals = unhang.Queue(), (unhang.Exhausted, MemoryError)
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        with open("/proc/self/statm") as statm:
+            used = int(statm.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + {spare_kib} * 1024, limits[1]))
+        try:
+            for accepted in itertools.count(): items.put(accepted % 256)
+        except refusals: pass
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        assert items.qsize() == items.unfinished_tasks == accepted > 10000
+        assert all(items.get_nowait() == number % 256 for number in range(accepted))
     """)
