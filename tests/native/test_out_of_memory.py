@@ -4,6 +4,7 @@ import re
 
 import pytest
 from native_support import CC, HERE, link_flags
+
 from support import run, run_ok
 
 SOURCE = HERE / "out_of_memory.c"
