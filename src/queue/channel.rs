@@ -110,7 +110,11 @@ impl<T> Channel<T> {
         }
         // A queue that has ended says so, and a full one is waited for.
         if is_long && self.gate.flags() == 0 && self.has_room() {
-            return memory::check_headroom();
+            // The hint goes stale while puts are refused.
+            return memory::check_headroom().or_else(|refusal| match self.len() < memory::LONG {
+                true => Ok(()),
+                false => Err(refusal),
+            });
         }
         Ok(())
     }
