@@ -1,10 +1,11 @@
 """The loader where a framework expects a stock one."""
 
 import os
+import random
 from unittest import mock
 
 import pytest
-from loader_support import Calls, nothing_is_left, plain  # noqa: F401
+from loader_support import Calls, nothing_is_left, plain, share_of  # noqa: F401
 from torch.utils import data
 
 import torch
@@ -19,7 +20,24 @@ def environment_kept():
         yield
 
 
-def fit(folder, seed, resume=None, **checkpoints):
+class ShufflesItself(data.IterableDataset):
+    def __init__(self):
+        self.rng = random.Random(3)
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        return iter(share_of(self.rng.sample(range(8), 8)))
+
+
+LOADERS = {
+    "map-style": lambda: DataLoader(Calls(8, int), 2, shuffle=True, num_workers=2),
+    "persistent": lambda: DataLoader(ShufflesItself(), 2, num_workers=2, persistent_workers=True),
+}
+
+
+def fit(folder, seed, resume=None, kind="map-style", **checkpoints):
     lightning = pytest.importorskip("lightning")
     seen = []
 
@@ -41,17 +59,18 @@ def fit(folder, seed, resume=None, **checkpoints):
     )
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[saver], **quiet)
-    loader = DataLoader(Calls(8, int), 2, shuffle=True, num_workers=2)
+    loader = LOADERS[kind]()
     trainer.fit(Module(), loader, ckpt_path=resume)
     loader.close()
     return seen
 
 
+@pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.parametrize("step", [6, 4], ids=["mid-epoch", "last batch"])
-def test_lightning_resumes_at_the_next_batch(tmp_path, step):
-    whole = fit(tmp_path / "whole", 1, every_n_train_steps=1)
+def test_lightning_resumes_at_the_next_batch(tmp_path, step, kind):
+    whole = fit(tmp_path / "whole", 1, kind=kind, every_n_train_steps=1)
     assert len(whole) == 12
-    assert fit(tmp_path / "rest", 2, tmp_path / f"whole/step={step}.ckpt") == whole[step:]
+    assert fit(tmp_path / "rest", 2, tmp_path / f"whole/step={step}.ckpt", kind) == whole[step:]
 
 
 def test_lightning_resumes_with_whole_epochs_from_an_epochs_end(tmp_path):

@@ -1,7 +1,9 @@
 """Workers that split their samples by a global generator's numbers must all get the same ones."""
 
+import itertools
 import random
 import threading
+import time
 import warnings
 
 import numpy
@@ -92,6 +94,31 @@ def test_later_shuffles_resume(generator):
         next(batches)
     second.load_state_dict(first.state_dict())
     assert plain(second) == plain(batches) != []
+
+
+class SeededForEachShard(data.IterableDataset):
+    """It ends an epoch with the generator just where its first sample leaves it."""
+
+    def __iter__(self):
+        for start in range(0, 48, 8):
+            random.seed(0)
+            time.sleep(0.002)  # opening the shard, while another worker may run
+            yield from share_of(random.sample(range(start, start + 8), 8))
+
+
+@pytest.mark.parametrize("taken", [None, 0, 3], ids=["between epochs", "begun", "mid-epoch"])
+def test_a_later_epoch_of_persistent_workers_resumes_whole(taken):
+    first, second = (
+        DataLoader(SeededForEachShard(), None, num_workers=2, persistent_workers=True) for _ in "12"
+    )
+    whole = list(first)
+    seen = [] if taken is None else list(itertools.islice(first, taken))
+    second.load_state_dict(first.state_dict())
+    with pytest.warns(UserWarning, match="one at a time"):
+        assert seen + list(second) == whole
+    assert sorted(whole) == list(range(48))
+    first.close()
+    second.close()
 
 
 class Notes(data.IterableDataset):

@@ -59,6 +59,11 @@ class GlobalGenerators:
         return ((random.randrange(11) + numpy.random.randint(11)) % 11 for _ in range(11))
 
 
+class ShufflesAtOnce:
+    def __iter__(self):
+        return iter(random.sample(range(11), 11))
+
+
 class Stateful(data.IterableDataset):
     def __init__(self):
         self.at = 0
@@ -97,6 +102,7 @@ CASES = {
     "own generators": lambda: {"sampler": OwnGenerators()},
     "own generators, unbatched": lambda: {"sampler": OwnGenerators(), "batch_size": None},
     "global generators": lambda: {"sampler": GlobalGenerators()},
+    "global shuffle, unbatched": lambda: {"sampler": ShufflesAtOnce(), "batch_size": None},
     "random transform": lambda: {"dataset": Calls(11, lambda _: sample_seed()), "shuffle": True},
     "iterable": lambda: {"dataset": Sharded(11)},
     "iterable, uneven": lambda: {"dataset": Uneven(), "batch_size": 4},
@@ -116,7 +122,9 @@ def train(loader, checkpoint=lambda done: None, step=lambda: None):
     for epoch in range(loader.epoch, 3):
         if hasattr(loader.sampler, "set_epoch"):
             loader.sampler.set_epoch(epoch)
-        for batch in loader:
+        batches = iter(loader)
+        checkpoint(len(seen))
+        for batch in batches:
             seen.append((epoch, plain([batch]), step()))
             checkpoint(len(seen))
         checkpoint(len(seen))

@@ -138,6 +138,8 @@ class Crew:
             for turn, stream in zip(turns, self.streams, strict=False):
                 self._wait_for(turn, stream, loader.timeout or None)
             undo.pop_all()
+        # The first worker's global generators, before its dataset has drawn from them.
+        self.unused_states = self.streams[0].states if self.streams else {}
 
     @staticmethod
     def _wait_for(turn: _Turn, stream: Stream, timeout: float | None) -> None:

@@ -45,11 +45,13 @@ def _distributed_sampler(loader: Any) -> object | None:
     return next((owner for owner in owners if isinstance(owner, DistributedSampler)), None)
 
 
-def _persistent_workers(loader: Any) -> list[Start]:
+def _persistent_workers(loader: Any, position: Position | None) -> list[Start]:
     """Their generators move on from epoch to epoch, which new workers' would not."""
     crew = loader._crew
     if crew is None or not isinstance(loader.dataset, IterableDataset):
         return []
+    if position is not None and position.shares and position.consumed != _length(loader):
+        return []  # in mid-epoch, the shares say where they began
     return [
         Start(stream.states if crew.draws_globally else {}, read_own(worker.owners()))
         for worker, stream in zip(crew.workers, crew.streams, strict=True)
@@ -99,11 +101,11 @@ class History:
         resumed = saved and saved.position
         self.position = resumed or Position()
         if saved and loader.persistent_workers and len(saved.workers) == loader.num_workers:
-            self.position.shares = [Share(start) for start in saved.workers]
+            self.position.shares = self.position.shares or [Share(at) for at in saved.workers]
         order = Order(loader, self.position, self.stream)
         if self.stream is not None:
             self.stream.wake()
-        if saved is not None and self.position.drawn:
+        if saved is not None and self.position.start is not None:
             order.replay(saved.now, self._strict)
             return order
         with self.stream.lent() if self.stream else contextlib.nullcontext():
@@ -127,8 +129,7 @@ class History:
         now = Start(shared, read_own(generator_owners(loader)))
         layout = _layout(loader)
         saved = Saved(self.epoch(), layout, self.rank(), self._seed, self.base_seed, now, position)
-        if position is None:
-            saved.workers = _persistent_workers(loader)
+        saved.workers = _persistent_workers(loader, position)
         return encode(saved)
 
     def load(self, loader: Any, state: Any, strict: bool, skip_spent_epoch: bool) -> None:

@@ -68,7 +68,7 @@ class Saved:
     base_seed: int | None
     now: Start
     position: Position | None  # None between epochs
-    # Between epochs: where the persistent workers of an iterable dataset stand.
+    # At either end of an epoch: where the persistent workers of an iterable dataset stand.
     workers: list[Start] = dataclasses.field(default_factory=list)
 
     def forget_generators(self) -> None:

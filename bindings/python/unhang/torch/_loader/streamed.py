@@ -166,8 +166,9 @@ class ThreadedStreamed(_Streamed):
         if len(self._readers) < 2 or not self._crew.draws_globally:
             return False
         first, second = (stream.states for stream in self._crew.streams[:2])
-        before = self._position.shares[0].start.shared
-        used = [name for name in first.keys() & second.keys() if first[name] != before[name]]
+        # Not the epoch's start: a dataset that seeds anew may be just where a saved state left it.
+        unused = self._crew.unused_states
+        used = [name for name in first.keys() & second.keys() if first[name] != unused.get(name)]
         return any(share_a_seed(name, first[name], second[name]) for name in used)
 
     def _wait_for_first_sample(self, index: int, before: Any) -> None:
