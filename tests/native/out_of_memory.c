@@ -21,6 +21,13 @@ static void leave_little_memory(void) {
   CHECK(setrlimit(RLIMIT_AS, &limit) == 0);
 }
 
+static void lift_the_limit(void) {
+  struct rlimit limit;
+  CHECK(getrlimit(RLIMIT_AS, &limit) == 0);
+  limit.rlim_cur = limit.rlim_max;
+  CHECK(setrlimit(RLIMIT_AS, &limit) == 0);
+}
+
 static Counter started, go;
 static uintptr_t made, released, ran;
 
@@ -63,7 +70,10 @@ static void fill_and_drain_a_queue(size_t capacity) {
   CHECK_OK(unhang_queue_new(&options, &producer, &consumer));
   leave_little_memory();
   unhang_status status;
-  while ((status = unhang_producer_put(producer, (void*)(made + 1), 0)) == UNHANG_OK) ++made;
+  while ((status = unhang_producer_put(producer, (void*)(made + 1), 0)) == UNHANG_OK) {
+    // The program's own data lies between the queue's blocks, so draining frees only small pieces.
+    if (++made % 16 == 0) CHECK(malloc(1) != NULL);
+  }
   CHECK_ERROR(status, UNHANG_EXHAUSTED, "no memory");
 
   void* item;
@@ -74,6 +84,7 @@ static void fill_and_drain_a_queue(size_t capacity) {
   CHECK_OK(unhang_producer_put(producer, item, 0));
   unhang_producer_free(producer);
   unhang_consumer_free(consumer);
+  lift_the_limit();  // for the harness's own checks
   CHECK(made > 10000 && released == 1);
 }
 
