@@ -18,6 +18,17 @@ static long steps;
 
 static void say(const char* what, long number) { dprintf(STDOUT_FILENO, "%s %ld\n", what, number); }
 
+/* Not with stdio, whose reads wait for stdout's lock, and whose buffer a forked child would share.
+ */
+static int read_line(char* line, size_t capacity) {
+  size_t length = 0;
+  char next = '\0';
+  while (read(STDIN_FILENO, &next, 1) == 1 && next != '\n')
+    if (length + 1 < capacity) line[length++] = next;
+  line[length] = '\0';
+  return next == '\n';
+}
+
 static unhang_guard* guard(void) { return guards[depth - 1]; }
 
 static void block(void) {
@@ -31,7 +42,7 @@ static unhang_status hook(const char* name, const char* variable) {
   say(name, depth);
   if (!strcmp(how, "hang")) block();
   if (!strcmp(how, "exit")) exit(0);
-  if (!strcmp(how, "wait") && fgets_unlocked(line, sizeof line, stdin)) say("waited", 0);
+  if (!strcmp(how, "wait") && read_line(line, sizeof line)) say("waited", 0);
   return strcmp(how, "fail") ? UNHANG_OK : unhang_set_error("the hook broke");
 }
 
@@ -145,16 +156,25 @@ static unhang_status consume(void) {
 static void* hold_stdio(void* unused) {
   flockfile(stdout);
   flockfile(stderr);
-  say("locked", 0);
   block();
   return unused;
+}
+
+/* Returns once another thread holds both locks. */
+static long lock_stdio(void) {
+  pthread_t thread;
+  const int error = pthread_create(&thread, NULL, hold_stdio, NULL);
+  while (!error && ftrylockfile(stderr) == 0) {
+    funlockfile(stderr);
+    usleep(100);
+  }
+  return error;
 }
 
 static long obey(const char* command, char* text) {
   char* rest;
   long number = strtol(text, &rest, 10), second = strtol(rest, NULL, 10);
   unhang_failure failure = {.size = sizeof failure, .message = text, .traceback = "the traceback"};
-  pthread_t thread;
 #define ON(name) if (!strcmp(command, name))
   ON("enter") return enter(number);
   ON("lifeline") return unhang_guard_lifeline(guard(), number);
@@ -179,7 +199,7 @@ static long obey(const char* command, char* text) {
   ON("threads") return count_entries("/proc/self/task");
   ON("descriptors") return count_entries("/proc/self/fd");
   ON("print") return printf("%s 0\n", text) < 0;
-  ON("lock") return pthread_create(&thread, NULL, hold_stdio, NULL);
+  ON("lock") return lock_stdio();
   ON("hang-at-exit") return atexit(block);
   ON("sleep") return usleep((useconds_t)number);
   ON("raise") return raise((int)number);
@@ -191,10 +211,7 @@ static long obey(const char* command, char* text) {
 
 int main(void) {
   char line[4096];
-  /* A forked child's exit would rewind a buffer that it shares, and a flush would wait for it. */
-  setvbuf(stdin, NULL, _IONBF, 0);
-  while (fgets_unlocked(line, sizeof line, stdin)) {
-    line[strcspn(line, "\n")] = '\0';
+  while (read_line(line, sizeof line)) {
     char* text = line + strcspn(line, " ");
     if (*text) *text++ = '\0';
     unhang_clear_error();
