@@ -5,6 +5,7 @@ mod crowding;
 mod event;
 #[cfg(loom)]
 mod model;
+pub mod plain;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::PoisonError;

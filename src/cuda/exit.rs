@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use crate::os::fork::PerProcess;
-use crate::{Deadline, Error, Result, Status};
+use crate::registry::exit::EXITING;
+use crate::{Deadline, Result};
 
 /// A free waits for every running kernel, and one that never ends must not hold up the exit.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -45,7 +46,7 @@ impl Pass {
         let pass = Self(GATE.get());
         pass.0.inside.fetch_add(1, SeqCst);
         if pass.0.closed.load(SeqCst) {
-            return Err(Error::fixed(Status::Cancelled, "the process is exiting"));
+            return Err(EXITING);
         }
         Ok(pass)
     }

@@ -2,9 +2,9 @@
 
 use std::sync::Mutex;
 
-use super::lane::lock;
 use crate::os::fork::PerProcess;
 use crate::os::tether::{Tether, child_is_running};
+use crate::sync::plain::lock;
 use crate::{Error, Result, Status};
 
 static ADOPTED: PerProcess<Mutex<Vec<Tether>>> = PerProcess::new();

@@ -6,7 +6,6 @@ use super::adoption;
 use super::connection::Meeting;
 use super::current::{self, Outcome, Step};
 use super::job::{self, Job};
-use super::lane::lock;
 use super::member::Member;
 use super::options::{Failure, Options, Rendezvous};
 use super::section::{Protection, Section};
@@ -14,6 +13,7 @@ use super::settings::{Settings, is_disabled};
 use crate::lifeline::Directory;
 use crate::os::fork::Origin;
 use crate::rank::Rank;
+use crate::sync::plain::lock;
 use crate::{Deadline, Error, Result, Status};
 
 /// Wraps the life of a process group, and runs its `clean` or its `abort` hook, never both.

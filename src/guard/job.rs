@@ -8,7 +8,6 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::connection::Meeting;
-use super::lane::{lock, wait_until};
 use super::machine::Event;
 use super::member::Member;
 use super::settings::Settings;
@@ -20,6 +19,7 @@ use crate::os::poll::{Poll, Waker};
 use crate::os::thread::{self, BlockedSignals};
 use crate::os::{process, signals};
 use crate::rank::Rank;
+use crate::sync::plain::{lock, wait_until};
 use crate::{Deadline, Error, Result, Status};
 
 const STACK: usize = 512 << 10;

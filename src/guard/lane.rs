@@ -3,13 +3,14 @@
 //! The guard's own thread never runs one, so a full pipe or a held GIL cannot delay a notice.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::thread::JoinHandle;
 
 use crate::Deadline;
 use crate::os::poll::Waker;
 use crate::os::thread;
+use crate::sync::clean_up;
+use crate::sync::plain::{lock, wait_until};
 
 type Errand = Box<dyn FnOnce() + Send>;
 
@@ -29,31 +30,6 @@ struct Shared {
 
 #[derive(Clone)]
 pub struct Lane(Arc<Shared>);
-
-/// The guard must go on working after a panic on another thread.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Waits until `is_done`, or the deadline.
-pub fn wait_until<'a, T>(
-    changed: &Condvar,
-    guard: MutexGuard<'a, T>,
-    deadline: Deadline,
-    mut is_done: impl FnMut(&T) -> bool,
-) -> MutexGuard<'a, T> {
-    match deadline.remaining() {
-        None => changed
-            .wait_while(guard, |value| !is_done(value))
-            .unwrap_or_else(PoisonError::into_inner),
-        Some(left) => {
-            changed
-                .wait_timeout_while(guard, left, |value| !is_done(value))
-                .unwrap_or_else(PoisonError::into_inner)
-                .0
-        }
-    }
-}
 
 impl Lane {
     /// `waker` is woken whenever the lane goes idle.
@@ -103,7 +79,7 @@ impl Lane {
                 return;
             };
             drop(queue);
-            let _ = catch_unwind(AssertUnwindSafe(errand));
+            clean_up(errand);
         }
     }
 

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::lane::lock;
 use super::options::{Hook, Options, Probe};
 use super::settings::Settings;
+use crate::sync::plain::lock;
 use crate::{Error, Result, Status};
 
 /// A hook that runs at most once.

@@ -8,6 +8,5 @@ pub fn register(handler: extern "C" fn()) -> bool {
 
 /// Whether the caller is the thread that runs `main`.
 pub fn is_main_thread() -> bool {
-    // SAFETY: neither call takes an argument or can fail.
-    unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid()) }
+    super::process::thread_id() == i64::from(std::process::id())
 }

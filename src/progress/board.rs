@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::IsTerminal;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use super::counter::Counter;
@@ -13,6 +13,7 @@ use super::row::Row;
 use super::screen::{PATIENCE, Place, Screen};
 use crate::os::fork::PerProcess;
 use crate::os::{output, terminal};
+use crate::sync::plain;
 use crate::{Deadline, env, text};
 
 #[derive(Default)]
@@ -23,7 +24,7 @@ struct Board {
 
 fn board() -> MutexGuard<'static, Board> {
     static BOARD: PerProcess<Mutex<Board>> = PerProcess::new();
-    BOARD.get().lock().unwrap_or_else(PoisonError::into_inner)
+    plain::lock(BOARD.get())
 }
 
 /// Puts a bar on its screen. It has none if this rank does not draw, or stderr is closed.

@@ -26,7 +26,7 @@ mod row;
 mod screen;
 mod sheet;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 pub use board::{pause, print, resume};
@@ -38,6 +38,7 @@ use screen::Screen;
 use crate::Result;
 use crate::os::fork::Origin;
 use crate::registry::{Kind, Listed, Listing, Stats};
+use crate::sync::plain;
 
 /// One bar. Any thread may update it. It is in the census until it is closed or dropped.
 ///
@@ -170,7 +171,7 @@ impl Progress {
         if let Some(screen) = &self.screen {
             screen.close(&self.counter);
         }
-        *self.listing.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *plain::lock(&self.listing) = None;
     }
 
     fn change(&self, change: impl FnOnce(&mut Row, Instant)) -> Result<()> {

@@ -14,6 +14,7 @@ use super::options::Style;
 use super::row::Row;
 use super::sheet::Sheet;
 use crate::os::{output, terminal, thread};
+use crate::sync::plain;
 use crate::{Deadline, Result};
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(1);
@@ -164,7 +165,7 @@ impl Screen {
     }
 
     fn lock(&self) -> Locked<'_> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        plain::lock(&self.state)
     }
 
     /// Waits until all that has been asked for so far is written.

@@ -1,18 +1,18 @@
 //! What happens at the process's exit: submitted jobs are finished, then read-ahead is cancelled
 //! and given one short deadline. A forked child has its own registry, so it waits only for its own.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::threads::STOP_TIMEOUT;
 use super::{State, current};
 use crate::os::fork::PerProcess;
 use crate::os::{at_exit, output};
-use crate::sync::clean_up;
+use crate::sync::{clean_up, plain};
 use crate::{Error, Result, Status};
 
-const EXITING: Error = Error::fixed(Status::Cancelled, "the process is exiting");
+pub(crate) const EXITING: Error = Error::fixed(Status::Cancelled, "the process is exiting");
 
 /// How often an exit that waits for jobs looks at what keeps them.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -93,7 +93,7 @@ extern "C" fn handler() {
 /// another all read-ahead is. The time adds up over calls that time out.
 pub fn finish_jobs(timeout: Duration) -> Result<()> {
     let start = Instant::now();
-    let shared = || (EXIT.get().waiting.lock()).unwrap_or_else(PoisonError::into_inner);
+    let shared = || plain::lock(&EXIT.get().waiting);
     let mut waiting = std::mem::take(&mut *shared());
     loop {
         let slice = LOOK_EVERY.min(timeout.saturating_sub(start.elapsed()));

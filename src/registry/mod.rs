@@ -21,7 +21,7 @@ pub(crate) mod threads;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 pub use current::{ThreadHooks, cancelled};
@@ -31,6 +31,7 @@ pub use stats::{Kind, State, Stats, to_json};
 pub(crate) use threads::Thread;
 
 use crate::os::fork::{Origin, PerProcess};
+use crate::sync::plain;
 use crate::{Deadline, Error, Result, Status};
 
 /// The part of an object that the registry sees. Every method is called with no lock held.
@@ -88,7 +89,7 @@ type Entries = BTreeMap<u64, Arc<Entry>>;
 
 fn entries() -> MutexGuard<'static, Entries> {
     static ENTRIES: PerProcess<Mutex<Entries>> = PerProcess::new();
-    ENTRIES.get().lock().unwrap_or_else(PoisonError::into_inner)
+    plain::lock(ENTRIES.get())
 }
 
 fn snapshot() -> Vec<Arc<Entry>> {
