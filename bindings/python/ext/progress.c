@@ -3,9 +3,6 @@
 
 #include "native.h"
 
-// rank.c has no line of its own in module.c: it comes with the bars, which need it.
-int unhang_py_add_rank(PyObject* module);
-
 typedef struct {
   PyObject ob_base;
   // Set once, and freed only with the object, so a call without the GIL may use it.
@@ -311,5 +308,5 @@ int unhang_py_add_progress(PyObject* module) {
   }
   counting_type = unhang_py_add_type(module, &counting_spec);
   if (!counting_type || !unhang_py_add_type(module, &bar_spec)) return -1;
-  return unhang_py_add_rank(module) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+  return PyModule_AddFunctions(module, functions);
 }

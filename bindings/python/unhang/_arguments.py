@@ -26,9 +26,9 @@ def name_or(value: object, default: str, name: str = "name") -> str:
     return value or default
 
 
-def encoded(name: str) -> bytes:
-    """A name as the library takes it."""
-    return name.replace("\0", "\\x00").encode(errors="backslashreplace")
+def encoded(text: str) -> bytes:
+    """Text as the library takes it."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace")
 
 
 def function(value: object, name: str) -> None:

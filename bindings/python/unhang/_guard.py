@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType, TracebackType
 from typing import Literal, TypeVar
 
-from unhang import _exit, _native
+from unhang import _arguments, _exit, _native
 from unhang import _guard_errors as errors
 from unhang import _guard_marks as marks
 from unhang import _guard_options as options
@@ -277,8 +277,8 @@ class Guard:
             reason = errors.reason(error)
             trace = errors.full_traceback(reason)
             reported = self._handle.fail(
-                errors.encode(describe(reason)),
-                errors.encode(trace) if trace else None,
+                _arguments.encoded(describe(reason)),
+                _arguments.encoded(trace) if trace else None,
                 errors.exit_status(error),
                 errors.from_engine(reason),
                 # Code that turns an error into an exit status has said what it wants said.

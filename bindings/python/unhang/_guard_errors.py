@@ -98,10 +98,6 @@ def from_engine(error: BaseException) -> bool:
     return any(kind.__name__ in _ENGINE_ERRORS for kind in type(error).__mro__)
 
 
-def encode(text: str) -> bytes:
-    return text.replace("\0", "\\x00").encode(errors="backslashreplace")
-
-
 def full_traceback(error: BaseException) -> str | None:
     """What Python would print, had the error already left the script."""
     if isinstance(error, SystemExit):

@@ -8,9 +8,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from unhang import _guard_errors as errors
+from unhang import _arguments, _native
 from unhang import _guard_options as options
-from unhang import _native
 
 _TEN_MINUTES = options.Default(600.0)
 
@@ -65,7 +64,7 @@ def label(text: str | None) -> contextlib.AbstractContextManager[object]:
     if text is not None and not isinstance(text, str):
         raise TypeError(f"a label must be a string or None, not {text!r}")
     previous, _label = _label, text or ""
-    _native.guard_set_label(errors.encode(_label))
+    _native.guard_set_label(_arguments.encoded(_label))
     return _Labelled(previous)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .collate import is_plain
 from .randomness import numpy
 
 _ATOMS = {str, bytes, int, float, bool, type(None)}
@@ -48,16 +49,6 @@ def _is_ctypes(value: Any) -> bool:
     return isinstance(value, ctypes._SimpleCData | ctypes.Array) and hasattr(value, "__dict__")
 
 
-def _is_large_tensor(value: Any) -> bool:
-    return (
-        type(value) is torch.Tensor
-        and value.is_cpu
-        and value.layout == torch.strided
-        and not (value.requires_grad or value.is_nested or value.is_quantized)
-        and value.nbytes >= _LARGE_TENSOR_BYTES
-    )
-
-
 def _shortcuts(dataset: Any) -> dict[int, Callable[[], Any]]:
     """For the parts that `deepcopy` would copy slowly or needlessly, a better way, by id."""
     found: dict[int, Callable[[], Any]] = {}
@@ -70,7 +61,7 @@ def _shortcuts(dataset: Any) -> dict[int, Callable[[], Any]]:
         seen.add(id(part))
         if _is_shared(part):
             found[id(part)] = itertools.repeat(part).__next__
-        elif _is_large_tensor(part):
+        elif is_plain(part) and part.nbytes >= _LARGE_TENSOR_BYTES:
             # Copy-on-write, from a copy: the user's own tensor must stay an ordinary one.
             found[id(part)] = part.clone()._lazy_clone
         elif type(part) is list and len(part) >= _LONG_LIST and _is_flat(part):
