@@ -3,11 +3,12 @@
 The verdicts on the four targets, and the card's name, go to stderr.
 """
 
-import json
 import os
 import statistics
 import sys
 import time
+
+from lines import emit
 
 import unhang.cuda
 
@@ -17,8 +18,7 @@ RUNS, STEPS, SAMPLES = 5, 100, 32 * BATCH
 
 
 def report(work, subject, unit, values):
-    line = {"work": work, "subject": subject, "unit": unit, "values": values, "cpu": None}
-    print(json.dumps(line), flush=True)
+    emit(work, subject, unit, values)
     return statistics.median(values)
 
 

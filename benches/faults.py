@@ -22,6 +22,7 @@ import time
 from pathlib import Path
 
 import torch.distributed as dist
+from lines import emit
 
 import torch
 import unhang
@@ -181,11 +182,6 @@ def fault_to_last_exit(launcher, fault, subject):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         return None if pids else seconds
-
-
-def emit(work, subject, unit, values, cpu=None, **more):
-    line = {"work": work, "subject": subject, "unit": unit, "values": values, "cpu": cpu}
-    print(json.dumps(line | more), flush=True)
 
 
 def measure_fault(launcher, fault, subject, repeats):

@@ -1,12 +1,13 @@
 """What the guard costs a healthy job of 4 ranks, and how fast a notice crosses the lifeline."""
 
 import argparse
-import json
 import os
 import resource
 import subprocess
 import tempfile
 from pathlib import Path
+
+from lines import emit
 
 import unhang
 
@@ -33,8 +34,7 @@ def costs(folder: str, steps: int, idle: float) -> None:
     if any(rank.returncode for rank in ranks):
         raise SystemExit("a rank of guard_cost failed")
     for (work, unit), values in zip(COSTS, zip(*figures, strict=True), strict=True):
-        row = {"work": work, "subject": "unhang", "unit": unit, "values": values, "cpu": None}
-        print(json.dumps(row), flush=True)
+        emit(work, "unhang", unit, values)
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import json
 import os
 import resource
 import sys
@@ -12,6 +11,7 @@ import warnings
 from pathlib import Path
 
 import numpy
+from lines import emit
 from PIL import Image
 from torch.utils.data import default_collate
 
@@ -135,14 +135,7 @@ SUBJECTS = {
 
 
 def report(work, subject, unit, values, cpu=None):
-    line = {
-        "work": f"Loader: {work}",
-        "subject": subject,
-        "unit": unit,
-        "values": values,
-        "cpu": cpu,
-    }
-    print(json.dumps(line), flush=True)
+    emit(f"Loader: {work}", subject, unit, values, cpu)
 
 
 def children(pid="self"):
@@ -234,7 +227,7 @@ def main(folder, size, task, *arguments):
         return
     Photos.write(folder)
     Tokens.write(folder)
-    repeats = 1 if tiny else 5 if size == "1" else 1
+    repeats = 5 if size == "1" else 1
     for work in WORKS.values():
         time_work(make(work), list(arguments or SUBJECTS), CORES, repeats)
     if not tiny and not arguments:

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from lines import emit
+
 ROOT = Path(__file__).resolve().parent.parent
 FLOOR = "crossbeam-channel"
 NANOSECONDS = {"ns/item": 1, "ns/update": 1, "us": 1000}
@@ -85,15 +87,14 @@ def measure(work: Work, items: int, repeats: int, folder: Path, floor: str) -> N
             figures.append([float(word) for word in run(*program, *work.arguments, items).split()])
     scale = NANOSECONDS[work.unit]
     for subject, figures in runs.items():
-        line = {
-            "work": work.name,
-            "subject": subject,
-            "unit": work.unit,
-            "values": [round(wall / scale, 2) for wall, *_ in figures],
-            "cpu": [round(cpu / scale, 2) for _, cpu, *_ in figures],
-            "peak_kib": [int(peak) for _, _, *peaks in figures for peak in peaks],
-        }
-        print(json.dumps(line), flush=True)
+        emit(
+            work.name,
+            subject,
+            work.unit,
+            values=[round(wall / scale, 2) for wall, *_ in figures],
+            cpu=[round(cpu / scale, 2) for _, cpu, *_ in figures],
+            peak_kib=[int(peak) for _, _, *peaks in figures for peak in peaks],
+        )
 
 
 def main() -> None:

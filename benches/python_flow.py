@@ -7,7 +7,6 @@ process in "cpu", one figure for each repeat. Subjects take turns, and each run 
 import argparse
 import concurrent.futures
 import contextlib
-import json
 import queue
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from dataclasses import dataclass
 import spdl.pipeline
 import torch.utils.data
 import torchdata.nodes
+from lines import emit
 
 import unhang
 
@@ -273,8 +273,7 @@ def main():
             runs.append([round(each * PER_SECOND[row.unit], 3) for each in row.measure(count)])
     for row, runs in zip(chosen, results, strict=True):
         wall, cpu = zip(*runs, strict=True)
-        line = {"work": row.work, "subject": row.subject, "unit": row.unit}
-        print(json.dumps(line | {"values": wall, "cpu": cpu}))
+        emit(row.work, row.subject, row.unit, wall, cpu)
 
 
 if __name__ == "__main__":

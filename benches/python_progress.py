@@ -4,12 +4,12 @@ Both draw on a real pseudo-terminal with their default settings. The times inclu
 """
 
 import argparse
-import json
 import os
 import threading
 import time
 
 import tqdm
+from lines import emit
 
 import unhang
 
@@ -70,14 +70,7 @@ def main():
                 runs[subject].append(measure(work, make, items * arguments.scale))
         for subject, (_warm_up, *results) in runs.items():
             values, cpu = zip(*results, strict=True)
-            line = {
-                "work": name,
-                "subject": subject,
-                "unit": "ns/item",
-                "values": values,
-                "cpu": cpu,
-            }
-            print(json.dumps(line), flush=True)
+            emit(name, subject, "ns/item", values, cpu)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 // The cost of single calls: calls SUBJECT WORK THREADS TIMES, where WORK is cancel, stop or
 // progress.
-#include <algorithm>
 #include <atomic>
 #include <optional>
 
