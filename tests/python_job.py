@@ -12,6 +12,7 @@ from support import clean_env, kill_tree, wait_until
 
 FOLLOWED = 75
 STALLED = 124
+UNHANG_RUN = [sys.executable, "-m", "unhang", "run"]
 
 # Ranks signal each other, and the test, through files in the job's folder.
 PRELUDE = """\

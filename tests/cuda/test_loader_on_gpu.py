@@ -1,16 +1,15 @@
 """`DataLoader(device="cuda")` on a real GPU."""
 
-import gc
 import sys
 
 import pytest
 
-import unhang
-from support import ROOT, wait_until
+from support import ROOT
 
 torch = pytest.importorskip("torch")
 sys.path.insert(0, str(ROOT / "tests/torch"))
 import loader_on_device as checks  # noqa: E402
+from loader_support import nothing_is_left  # noqa: E402, F401
 
 from unhang.torch import DataLoader  # noqa: E402
 
@@ -18,13 +17,6 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU and its driver"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left():
-    yield
-    gc.collect()
-    wait_until(lambda: not unhang.census(), "an empty census")
 
 
 @pytest.mark.parametrize("check", checks.CHECKS)

@@ -16,12 +16,12 @@ COLLECTIVE, BACKGROUND = 1, 2
 PATIENCE = 30
 
 
-def build_rank(folder, profile="dev"):
+def build_rank(folder):
     """Compiles rank.c against a fresh build of the library."""
     target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
-    run_ok(["cargo", "build", "--locked", "--profile", profile], cwd=ROOT, timeout=600)
+    run_ok(["cargo", "build", "--locked"], cwd=ROOT, timeout=600)
     library = folder / "libunhang.so.0"
-    library.write_bytes((target / profile.replace("dev", "debug") / "libunhang.so").read_bytes())
+    library.write_bytes((target / "debug" / "libunhang.so").read_bytes())
     program = folder / "rank"
     flags = ["-Wall", "-Wextra", "-Werror", "-pthread", f"-Wl,-rpath,{folder}"]
     run_ok(

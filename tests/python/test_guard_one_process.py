@@ -196,7 +196,12 @@ def test_a_prompt_is_not_killed():
         "time.sleep(0.5); print('alive')\n"
     )
     ended = subprocess.run(
-        [sys.executable, "-qi"], input=typed, capture_output=True, text=True, env=clean_env()
+        [sys.executable, "-qi"],
+        input=typed,
+        capture_output=True,
+        text=True,
+        env=clean_env(),
+        timeout=60,
     )
     assert (ended.returncode, ended.stdout) == (0, "alive\n")
     assert ended.stderr.count(TRACEBACK) == 1

@@ -6,10 +6,8 @@ import zipapp
 
 import pytest
 
-from python_job import FOLLOWED, Job, run_alone
+from python_job import FOLLOWED, UNHANG_RUN, Job, run_alone
 from support import run
-
-UNHANG_RUN = [sys.executable, "-m", "unhang", "run"]
 
 LOOK_ROUND = """
 import atexit, pickle, sys, threading, time

@@ -15,10 +15,10 @@ FAULTS = {
 }
 
 
-def start(cluster, random, each=lambda rank: {}, **env):
+def start(cluster, random, **env):
     size = random.randint(2, 9)
     env |= {"UNHANG_FAN_OUT": random.choice([2, 3, 32])}
-    return [cluster.start(rank, size, **(env | each(rank))) for rank in range(size)]
+    return [cluster.start(rank, size, **env) for rank in range(size)]
 
 
 def blamed(rank):

@@ -4,9 +4,9 @@ import os
 import re
 
 import pytest
-from torch_job import IMPORTS, UNHANG_RUN, by_hand
+from torch_job import IMPORTS, by_hand
 
-from python_job import FOLLOWED, Job
+from python_job import FOLLOWED, UNHANG_RUN, Job
 
 pytestmark = [
     pytest.mark.gpu,

@@ -1,6 +1,5 @@
 """The C++ operators, a user's own extension, and a libtorch trainer, built as the docs say."""
 
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 
 import torch
 import unhang
+from python_job import free_port
 from support import ROOT, run, run_ok
 from unhang.torch import _ops
 
@@ -82,10 +82,7 @@ def trainer(tmp_path_factory):
 
 
 def two_ranks(*command, port=None, **env):
-    if port is None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-    env |= {"WORLD_SIZE": 2, "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    env |= {"WORLD_SIZE": 2, "MASTER_PORT": port or free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     with ThreadPoolExecutor() as pool:
         return list(pool.map(lambda rank: run(command, env=env | {"RANK": rank}), range(2)))
 

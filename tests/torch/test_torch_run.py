@@ -10,12 +10,11 @@ from torch_job import (
     GLOO_HANG,
     IMPORTS,
     PATIENT,
-    UNHANG_RUN,
     by_hand,
     torchrun,
 )
 
-from python_job import FOLLOWED, Job, run_alone
+from python_job import FOLLOWED, UNHANG_RUN, Job, run_alone
 
 
 def test_the_gloo_hang_is_real_under_plain_torchrun(tmp_path):

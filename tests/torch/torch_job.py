@@ -4,8 +4,6 @@ import sys
 
 from python_job import free_port
 
-UNHANG_RUN = [sys.executable, "-m", "unhang", "run"]
-
 IMPORTS = """
     import torch, torch.distributed as dist
     torch.set_num_threads(1)

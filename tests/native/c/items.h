@@ -9,7 +9,6 @@
 // The context of a queue, a source or a job: what has happened to it.
 typedef struct {
   Counter made, released, closed, contexts_released, entered, gate;
-  int limit;  // The source ends after this many items; 0 is never.
 } Ledger;
 
 static inline void* new_item(Ledger* ledger) {
@@ -28,9 +27,7 @@ static inline void release_ledger(void* ledger) { count(&((Ledger*)ledger)->cont
 static inline void close_source(void* ledger) { count(&((Ledger*)ledger)->closed); }
 
 static inline unhang_status next_item(void** item, void* context) {
-  Ledger* ledger = context;
-  if (ledger->limit != 0 && counted(&ledger->made) == ledger->limit) return UNHANG_CLOSED;
-  *item = new_item(ledger);
+  *item = new_item(context);
   return UNHANG_OK;
 }
 
