@@ -112,7 +112,7 @@ impl Job {
             driver: Mutex::new(None),
         });
         STEPS.get().reset();
-        signals::begin(waker.fd(), &(divert_steps as fn()));
+        signals::begin(waker.sender(), &(divert_steps as fn()));
         let (served, woken) = (Arc::clone(&job), Arc::clone(&waker));
         let thread = thread::spawn("unhang-guard", STACK, move || served.serve(&woken))
             .inspect_err(|_| signals::end())?;

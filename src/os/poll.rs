@@ -2,9 +2,10 @@
 
 #![allow(missing_docs, reason = "public only for the lifeline's benchmark")]
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::io::{self, Read};
+use std::os::fd::RawFd;
+
+use socket2::{Domain, Socket, Type};
 
 use super::output::poll_timeout;
 use super::unshared::Unshared;
@@ -51,30 +52,41 @@ impl Poll {
 }
 
 /// Ends another thread's [`Poll::wait`].
-pub struct Waker(Unshared<File>);
+pub struct Waker([Unshared<Socket>; 2]);
 
 impl Waker {
     pub fn new() -> io::Result<Self> {
-        Unshared::open(|| {
-            // SAFETY: a new descriptor, which the file then owns.
-            match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
-                -1 => Err(io::Error::last_os_error()),
-                // SAFETY: as above.
-                fd => Ok(unsafe { File::from_raw_fd(fd) }),
-            }
+        Unshared::open_many(|| {
+            Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).map(Into::into)
         })
         .map(Self)
     }
 
+    /// Async-signal-safe.
     pub fn wake(&self) {
-        let _ = (&*self.0).write(&1u64.to_ne_bytes());
+        if let Ok(sender) = self.0[0].get() {
+            let _ = sender.send_with_flags(&[1], libc::MSG_NOSIGNAL);
+        }
     }
 
-    pub fn reset(&self) {
-        let _ = (&*self.0).read(&mut [0; 8]);
+    /// Forgets the calls so far. False if the program has closed it, so that it wakes nobody.
+    pub fn reset(&self) -> bool {
+        let Ok(mut receiver) = self.0[0].get().and(self.0[1].get()) else {
+            return false;
+        };
+        let mut calls = [0; 256];
+        while receiver
+            .read(&mut calls)
+            .is_ok_and(|read| read == calls.len())
+        {}
+        true
+    }
+
+    pub fn sender(&self) -> RawFd {
+        self.0[0].number()
     }
 
     pub fn fd(&self) -> RawFd {
-        self.0.as_raw_fd()
+        self.0[1].number()
     }
 }

@@ -21,19 +21,20 @@ pub struct Tether {
 
 impl Tether {
     pub fn new(pid: i32) -> io::Result<Self> {
-        let ends = Unshared::open_many(|| UnixStream::pair().map(Into::into))?;
-        let set = |command, value: i32| {
-            // SAFETY: each of these commands takes an int.
-            let failed = ends.iter().any(|end: &Unshared<UnixStream>| unsafe { libc::fcntl(end.as_raw_fd(), command, value) } == -1);
-            if failed {
-                Err(io::Error::last_os_error())
-            } else {
-                Ok(())
+        let ends: [Unshared<UnixStream>; 2] =
+            Unshared::open_many(|| UnixStream::pair().map(Into::into))?;
+        for (command, value) in [
+            (libc::F_SETOWN, pid),
+            (F_SETSIG, libc::SIGKILL),
+            (libc::F_SETFL, libc::O_ASYNC),
+        ] {
+            for end in &ends {
+                // SAFETY: each of these commands takes an int.
+                if unsafe { libc::fcntl(end.get()?.as_raw_fd(), command, value) } == -1 {
+                    return Err(io::Error::last_os_error());
+                }
             }
-        };
-        set(libc::F_SETOWN, pid)?;
-        set(F_SETSIG, libc::SIGKILL)?;
-        set(libc::F_SETFL, libc::O_ASYNC)?;
+        }
         Ok(Self { pid, _ends: ends })
     }
 
