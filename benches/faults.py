@@ -27,7 +27,7 @@ from lines import emit
 import torch
 import unhang
 import unhang.torch
-from unhang.torch._guard import TorchGuard
+from unhang.torch._guard.guard import TorchGuard
 
 RANKS = 2
 CUT_OFF = 3.0

@@ -1,5 +1,5 @@
-// The guard's C API, call for call. _guard.py checks the arguments and gives it its Python shape.
-// Whatever may wait gives up the GIL, since the guard's threads may need it meanwhile.
+// The guard's C API, call for call. _guard/guard.py checks the arguments and gives it its Python
+// shape. Whatever may wait gives up the GIL, since the guard's threads may need it meanwhile.
 
 #include "guard.h"
 
@@ -26,7 +26,7 @@ static PyObject* raise_cause(void) {
   const char* report = unhang_last_error();
   PyObject* text = PyUnicode_DecodeUTF8(report, (Py_ssize_t)strlen(report), "replace");
   unhang_clear_error();
-  PyObject* face = text ? PyImport_ImportModule("unhang._guard_errors") : NULL;
+  PyObject* face = text ? PyImport_ImportModule("unhang._guard.errors") : NULL;
   PyObject* error = face ? PyObject_CallMethod(face, "peer_failed", "O", text) : NULL;
   if (error) PyErr_SetObject((PyObject*)Py_TYPE(error), error);
   Py_XDECREF(error);

@@ -1,4 +1,4 @@
-// _native.Pool: one handle of the library's pool. Futures and jobs are in _pool.py.
+// _native.Pool: one handle of the library's pool. Futures and jobs are in _flow/pool.py.
 
 #include "flow.h"
 

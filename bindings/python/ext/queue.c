@@ -1,5 +1,5 @@
 // _native.Queue: both ends of the library's queue, with the calls of queue.Queue that must be fast.
-// Each tries first without dropping the GIL. The rest is in _queue.py.
+// Each tries first without dropping the GIL. The rest is in _flow/queue.py.
 
 #include "flow.h"
 

@@ -42,27 +42,27 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from unhang._census import Stats, cancel_all, census
-    from unhang._guard import Guard, PeerFailed, current_guard, guard
-    from unhang._guard_marks import label, protect, step
-    from unhang._once import once
-    from unhang._pool import Pool
+    from unhang._flow.once import once
+    from unhang._flow.pool import Pool
+    from unhang._flow.queue import Queue
+    from unhang._flow.stream import Stream, prefetch
+    from unhang._flow.worker import cancelled, worker_index
+    from unhang._guard.guard import Guard, PeerFailed, current_guard, guard
+    from unhang._guard.marks import label, protect, step
     from unhang._progress import progress
-    from unhang._queue import Queue
     from unhang._rank import Rank, rank
-    from unhang._stream import Stream, prefetch
-    from unhang._worker import cancelled, worker_index
 else:
     _HOMES = {
         **dict.fromkeys(["Stats", "cancel_all", "census"], "_census"),
-        **dict.fromkeys(["Guard", "PeerFailed", "current_guard", "guard"], "_guard"),
-        **dict.fromkeys(["label", "protect", "step"], "_guard_marks"),
+        **dict.fromkeys(["Guard", "PeerFailed", "current_guard", "guard"], "_guard.guard"),
+        **dict.fromkeys(["label", "protect", "step"], "_guard.marks"),
         **dict.fromkeys(["Rank", "rank"], "_rank"),
-        **dict.fromkeys(["Stream", "prefetch"], "_stream"),
-        **dict.fromkeys(["cancelled", "worker_index"], "_worker"),
-        "once": "_once",
-        "Pool": "_pool",
+        **dict.fromkeys(["Stream", "prefetch"], "_flow.stream"),
+        **dict.fromkeys(["cancelled", "worker_index"], "_flow.worker"),
+        "once": "_flow.once",
+        "Pool": "_flow.pool",
         "progress": "_progress",
-        "Queue": "_queue",
+        "Queue": "_flow.queue",
         "compat": "compat",
         "cuda": "cuda",
     }

@@ -38,7 +38,7 @@ def census() -> list[Stats]:
 
 def cancel_all() -> None:
     """Cancels everything in the census, and does not wait. Objects made afterwards work."""
-    jobs = sys.modules.get("unhang._jobs")  # Loaded with the first Pool.
+    jobs = sys.modules.get("unhang._flow.jobs")  # Loaded with the first Pool.
     dropped = jobs.unstarted_jobs() if jobs and hasattr(jobs, "unstarted_jobs") else []
     _native.cancel_all()
     for workers, future in dropped:  # Their waiters must not depend on a worker coming free.

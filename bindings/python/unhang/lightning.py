@@ -12,10 +12,12 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
-from unhang import _guard_errors, _guard_options, _native
-from unhang._guard import Guard
-from unhang._guard_marks import label
-from unhang._guard_saves import protected
+from unhang import _native
+from unhang._guard import errors as _guard_errors
+from unhang._guard import options as _guard_options
+from unhang._guard.guard import Guard
+from unhang._guard.marks import label
+from unhang._patches.saves import protected
 
 __all__ = ["GuardCallback"]
 
@@ -82,7 +84,7 @@ class GuardCallback(_Callback):
         _native.guard_disarm()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        from unhang.torch._guard import TorchGuard
+        from unhang.torch._guard.guard import TorchGuard
 
         if not self._guards:
             self._guards = [TorchGuard(destroy=False, **self._options)]

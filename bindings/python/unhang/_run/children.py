@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import unhang
-from unhang import _guard_errors
-from unhang._guard_imports import when_imported
+from unhang._guard import errors
+from unhang._patches.imports import when_imported
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK")
 _PLAIN_FLAGS = ("-u", "-B", "-O", "-OO")
@@ -62,7 +62,7 @@ def _wrap_process(module: Any) -> None:
         status = bootstrap(process, *args, **kwargs)
         # Here, because a forked child runs no atexit handler.
         session.end()
-        return (_guard_errors.failed_status() or status) if status == 1 else status
+        return (errors.failed_status() or status) if status == 1 else status
 
     module.BaseProcess._bootstrap = guarded_bootstrap
 

@@ -14,7 +14,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from unhang import _guard_async_saves, _guard_errors, _guard_marks
+from unhang._guard import errors, marks
+from unhang._patches import async_saves
 
 _PATIENCE_SECONDS = 0.5
 
@@ -66,7 +67,7 @@ def _hiding_default_group(world: Any, destroy: Callable[[], object]) -> Callable
 
     def default_pg(self: Any) -> Any:
         is_destroyer = isinstance(threading.current_thread(), _Destroy)
-        return self._default_pg if is_destroyer or _guard_async_saves.is_async_save() else None
+        return self._default_pg if is_destroyer or async_saves.is_async_save() else None
 
     hidden = plain.default_pg.getter(default_pg)
     world.__class__ = type(plain.__name__, (plain,), {"default_pg": hidden})
@@ -93,9 +94,9 @@ def wrap(on_group: Callable[[], None], before_destroy: Callable[[], None]) -> Ca
             on_group()
 
         def destroy_now(group: Any) -> None:
-            from unhang.torch._guard import destroying
+            from unhang.torch._guard.guard import destroying
 
-            _guard_async_saves.wait_for_async_saves()
+            async_saves.wait_for_async_saves()
             with destroying():
                 before_destroy()
                 real_destroy(group)
@@ -106,8 +107,8 @@ def wrap(on_group: Callable[[], None], before_destroy: Callable[[], None]) -> Ca
             if not c10d.is_initialized():
                 real_destroy(group)  # for its error
                 return
-            if _guard_errors.is_success(sys.exc_info()[1]):
-                with _guard_marks.label("destroy_process_group"):
+            if errors.is_success(sys.exc_info()[1]):
+                with marks.label("destroy_process_group"):
                     wait_for_destroy()
                     destroy_now(group)
                 return

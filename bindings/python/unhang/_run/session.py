@@ -15,18 +15,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unhang import (
-    _exit,
-    _guard,
-    _guard_async_saves,
-    _guard_errors,
-    _guard_output,
-    _guard_saves,
-    _native,
-)
+from unhang import _exit, _native
 from unhang._errors import Unavailable, describe
-from unhang._guard_imports import when_imported
-from unhang._guard_options import UNKNOWN
+from unhang._guard import errors, output
+from unhang._guard import guard as _guard
+from unhang._guard.options import UNKNOWN
+from unhang._patches import async_saves, saves
+from unhang._patches.imports import when_imported
 from unhang._run import children, groups
 
 _CLOSED = re.compile(r"gloo.*Connection (closed|reset) by peer")
@@ -45,22 +40,22 @@ class _RunGuard(_guard.Guard):
         self._script = None  # `end` settles this guard, however the script has ended
 
     def _before_failure(self) -> None:
-        _guard_async_saves.hold_exit_for_async_saves()
+        async_saves.hold_exit_for_async_saves()
 
     def _abort_groups(self) -> None:
         if self.probe is not None:
-            from unhang.torch._guard import abort_groups
+            from unhang.torch._guard.guard import abort_groups
 
             abort_groups()
 
     def connect(self) -> None:
         import torch.distributed as dist
 
-        from unhang.torch import _guard_probe, _guard_store
+        from unhang.torch._guard import probe, store
 
-        self.probe = self.probe or _guard_probe.Probe()
+        self.probe = self.probe or probe.Probe()
         self.world_size = dist.get_world_size()
-        if (rendezvous := _guard_store.rendezvous()) is not None:
+        if (rendezvous := store.rendezvous()) is not None:
             self._handle.connect((dist.get_rank(), self.world_size, UNKNOWN), rendezvous)
         elif dist.get_backend() == "mpi" and not os.environ.get("UNHANG_RENDEZVOUS"):
             raise Unavailable("the MPI backend has no store; set UNHANG_RENDEZVOUS")
@@ -84,8 +79,8 @@ def start() -> None:
 def prepare() -> None:
     """Wraps what the script may come to use. It imports none of it."""
     _exit.after_jobs(end)
-    _guard_saves.protect_saves()
-    _guard_async_saves.track_async_saves()
+    saves.protect_saves()
+    async_saves.track_async_saves()
     when_imported("torch.distributed.distributed_c10d", groups.wrap(_on_group, _count))
     children.wrap()
     vars(os)["_exit"] = _finishing_first(os._exit, lambda status: status == 0)
@@ -95,7 +90,7 @@ def prepare() -> None:
 
 def _on_group() -> None:
     global _current
-    if _guard_errors.failed_status() is not None and _open_guard() is None:
+    if errors.failed_status() is not None and _open_guard() is None:
         return  # a group made while exiting must not disarm the deadline
     try:
         if _open_guard() is None and not children.may_guard():
@@ -119,7 +114,7 @@ def watching() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if not _guard_errors.is_success(error):
+        if not errors.is_success(error):
             try:
                 _wait_for_an_explanation(error)
             finally:
@@ -133,7 +128,7 @@ def _wait_for_an_explanation(error: BaseException) -> None:
     if guard is None or guard.probe is None or not _CLOSED.search(describe(error)):
         return
     limit = time.monotonic() + _EXPLANATION_SECONDS
-    while time.monotonic() < limit and _guard_errors.failed_status() is None:
+    while time.monotonic() < limit and errors.failed_status() is None:
         if any(map(_native.guard_rank_finished, range(guard.world_size))):
             return
         time.sleep(0.01)
@@ -142,10 +137,10 @@ def _wait_for_an_explanation(error: BaseException) -> None:
 def end() -> None:
     """After the script's threads and atexit handlers."""
     _guard.finish_all()
-    status = _guard_errors.failed_status()
+    status = errors.failed_status()
     if status is not None and groups.destroy_is_pending():
         # If that thread came back during the interpreter's shutdown, it would abort the process.
-        _guard_output.exit_without_shutdown(status)
+        output.exit_without_shutdown(status)
 
 
 def _can_execute(path: Any, *_: Any, **__: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from unhang import _arguments
-from unhang._stream import Stream, prefetch
+from unhang._flow.stream import Stream, prefetch
 
 _END_OF_EPOCH = object()
 

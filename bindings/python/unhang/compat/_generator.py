@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from unhang import _arguments
 from unhang._errors import Error
-from unhang._stream import prefetch
+from unhang._flow.stream import prefetch
 
 T = TypeVar("T")
 

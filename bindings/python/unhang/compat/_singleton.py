@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from unhang import _once
+from unhang._flow import once as _once
 
 
 class SingletonMeta(type):

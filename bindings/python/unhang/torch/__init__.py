@@ -24,7 +24,7 @@ if [int(part) for part in re.findall(r"\d+", _torch.__version__)[:2]] < [2, 6]:
     )
 
 if TYPE_CHECKING:
-    from ._guard import guard
+    from ._guard.guard import guard
     from ._loader.iterator import LoaderStats
     from ._loader.loader import DataLoader
     from ._loader.worker import sample_generator, sample_seed
@@ -35,7 +35,7 @@ __all__ = ["DataLoader", "LoaderStats", "guard", "load_ops", "sample_generator",
 _HOMES = {
     "DataLoader": "._loader.loader",
     "LoaderStats": "._loader.iterator",
-    "guard": "._guard",
+    "guard": "._guard.guard",
     "load_ops": "._ops",
     "sample_generator": "._loader.worker",
     "sample_seed": "._loader.worker",

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from unhang import _guard_async_saves
-from unhang._guard import Guard, open_guards
+from unhang._guard.guard import Guard, open_guards
+from unhang._patches import async_saves
 
 if dist.is_available():
-    from unhang.torch import _guard_probe, _guard_store
+    from unhang.torch._guard import probe, store
 
 _HOST = ("gloo", "mpi", "fake")
 
@@ -34,7 +34,7 @@ def _backends() -> list[Any]:
 def destroying() -> Iterator[None]:
     """Gloo's destructor waits for pending work. Reached through a group, torch 2.6 runs it with the
     GIL held; reached through the backend, without. So the backends are the last to go."""
-    with _guard_probe.groups_lock:
+    with probe.groups_lock:
         backends = _backends()
         try:
             yield
@@ -67,22 +67,22 @@ class TorchGuard(Guard):
         self._engine_clean = self._destroy if destroy else None
         self._engine_abort = abort_groups
         if dist.is_available():
-            self._probe = _guard_probe.Probe()
-            _guard_async_saves.track_async_saves()
+            self._probe = probe.Probe()
+            async_saves.track_async_saves()
         if has_group():
             self._owned = weakref.ref(dist.group.WORLD) if destroy else None
             if options.get("rank") is None and options.get("world_size") is None:
                 options.update(rank=dist.get_rank(), world_size=dist.get_world_size())
             if options.get("rendezvous") is None:
-                options["rendezvous"] = _guard_store.rendezvous()
+                options["rendezvous"] = store.rendezvous()
         super().__init__(**options)
 
     def _before_finish(self) -> None:
         # Not in `clean`: a save still makes collectives, so the rank has not finished until it has.
-        _guard_async_saves.wait_for_async_saves()
+        async_saves.wait_for_async_saves()
 
     def _before_failure(self) -> None:
-        _guard_async_saves.hold_exit_for_async_saves()
+        async_saves.hold_exit_for_async_saves()
 
     def _destroy(self) -> None:
         outer = [g for g in open_guards() if isinstance(g, TorchGuard) and g is not self]

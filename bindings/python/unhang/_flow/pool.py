@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
 
-from unhang import _arguments, _exit, _map, _native
+from unhang import _arguments, _exit, _native
 from unhang._census import Stats
 from unhang._errors import Closed, Error
-from unhang._jobs import Job, Workers
-from unhang._stream import Stream
+from unhang._flow import map as _map
+from unhang._flow.jobs import Job, Workers
+from unhang._flow.stream import Stream
 
 T = TypeVar("T")
 P = ParamSpec("P")

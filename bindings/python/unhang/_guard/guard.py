@@ -13,13 +13,10 @@ from types import FrameType, TracebackType
 from typing import Literal, TypeVar
 
 from unhang import _arguments, _exit, _native
-from unhang import _guard_errors as errors
-from unhang import _guard_marks as marks
-from unhang import _guard_options as options
-from unhang import _guard_output as output
 from unhang._errors import Closed, Forked, describe
-from unhang._guard_errors import PeerFailed
-from unhang._guard_options import Default, DefaultWord, Hook, Path, Rendezvous, Signal
+from unhang._guard import errors, marks, options, output
+from unhang._guard.errors import PeerFailed
+from unhang._guard.options import Default, DefaultWord, Hook, Path, Rendezvous, Signal
 
 __all__ = ["Guard", "PeerFailed", "current_guard", "guard"]
 

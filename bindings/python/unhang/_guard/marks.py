@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterator
 
 from unhang import _arguments, _native
-from unhang import _guard_options as options
+from unhang._guard import options
 
 _TEN_MINUTES = options.Default(600.0)
 

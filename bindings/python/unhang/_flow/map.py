@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from unhang import _arguments, _native
-from unhang._stream import Stream, closer
-from unhang._worker import Setup
+from unhang._flow.stream import Stream, closer
+from unhang._flow.worker import Setup
 
 T = TypeVar("T")
 

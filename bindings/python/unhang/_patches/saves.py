@@ -13,8 +13,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from unhang._guard_imports import when_imported
-from unhang._guard_marks import protect
+from unhang._guard.marks import protect
+from unhang._patches.imports import when_imported
 
 Function = Callable[..., Any]
 

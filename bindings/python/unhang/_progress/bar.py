@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from unhang import _arguments, _native
 from unhang._errors import Exhausted, Forked
-from unhang._progress_output import Output
+from unhang._progress.output import Output
 
 if TYPE_CHECKING:
     from unhang._rank import Rank

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import torch
 from unhang import _native
-from unhang._guard_options import UNKNOWN
+from unhang._guard.options import UNKNOWN
 
 _TORCH = os.path.dirname(torch.__file__)
 _C10D = os.path.join(_TORCH, "distributed", "distributed_c10d.py")

@@ -12,8 +12,8 @@ from typing import Any
 
 from unhang import _native
 from unhang._errors import Error, describe
-from unhang._guard_options import interactive
-from unhang._guard_output import ExitAfterAtexit
+from unhang._guard.options import interactive
+from unhang._guard.output import ExitAfterAtexit
 
 ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], Any]
 
@@ -21,7 +21,7 @@ ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None]
 _ENGINE_ERRORS = {"DistNetworkError", "DistStoreError"}
 # Hooks that add nothing to the traceback that the guard has printed.
 _PLAIN_HOOK_MODULES = {"sys", "apport_python_hook", "exceptiongroup._formatting"}
-_LAUNCHER = os.path.join(os.path.dirname(__file__), "_run", "")
+_LAUNCHER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_run", "")
 
 
 class PeerFailed(Error):

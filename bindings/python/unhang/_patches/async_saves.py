@@ -10,10 +10,10 @@ import threading
 import time
 from typing import Any
 
-from unhang._guard_errors import failed_status
-from unhang._guard_imports import when_imported
-from unhang._guard_marks import protect
-from unhang._guard_saves import DCP, Function, needs_other_ranks, protected, wrap
+from unhang._guard.errors import failed_status
+from unhang._guard.marks import protect
+from unhang._patches.imports import when_imported
+from unhang._patches.saves import DCP, Function, needs_other_ranks, protected, wrap
 
 _FOLLOWED = 75  # the exit status of a rank that is not the cause
 _POLL_SECONDS = 0.02

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
 
 from unhang import _arguments, _exit, _native
 from unhang._census import Stats
-from unhang._worker import Setup
+from unhang._flow.worker import Setup
 
 T = TypeVar("T")
 

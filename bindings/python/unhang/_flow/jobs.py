@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from unhang import _exit
 from unhang._errors import describe
-from unhang._worker import Setup
+from unhang._flow.worker import Setup
 
 T = TypeVar("T")
 
