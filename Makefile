@@ -17,8 +17,8 @@ SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' 
 
 SIDE_BY_SIDE := --no-print-directory --jobs=2 --output-sync=target
 
-# The tests in these folders start PyTorch, and never cargo.
-WITH_TORCH := tests/torch tests/cuda tests/docs
+# These tests start PyTorch or the stand-in CUDA driver, and never cargo.
+WITH_TORCH := tests/torch tests/python/cuda tests/cpp/test_cuda_feed.py tests/project/test_samples.py
 
 .PHONY: test lint format header demo demo-torch bench soak fuzz dist gpu interfaces clean
 .PHONY: test-torch test-rest test-rust test-models test-other-pythons wheel environment tools
@@ -66,7 +66,7 @@ test-rust:
 	timeout 300 cargo test --locked --quiet
 
 test-models:
-	$(PYTHON) tests/mutations/check.py
+	$(PYTHON) tests/rust/mutations/check.py
 
 wheel:
 	scripts/setup.sh cmake
@@ -87,16 +87,16 @@ test-rest: environment tools
 
 test-other-pythons: wheel
 	scripts/environment.sh oldest newest
-	build/env/oldest/bin/python $(PYTEST) tests/python
+	build/env/oldest/bin/python $(PYTEST) tests/python --ignore=tests/python/cuda
 	build/env/oldest/bin/python $(PYTEST) tests/torch -m every_torch
-	build/env/newest/bin/python $(PYTEST) tests/python
+	build/env/newest/bin/python $(PYTEST) tests/python --ignore=tests/python/cuda
 
 bench: environment
 	scripts/setup.sh mpi tbb moodycamel
 	$(MAIN)/python benches/run.py $(ONLY)
 
 soak: environment
-	$(MAIN)/python tests/soak/soak.py --seed $(SEED)
+	$(MAIN)/python tests/project/soak/soak.py --seed $(SEED)
 
 fuzz:
 	scripts/fuzz.sh $(FUZZ_SECONDS)

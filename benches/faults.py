@@ -21,10 +21,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from lines import emit
 
-import torch
 import unhang
 import unhang.torch
 from unhang.torch._guard.guard import TorchGuard

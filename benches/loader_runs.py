@@ -11,11 +11,10 @@ import warnings
 from pathlib import Path
 
 import numpy
+import torch
 from lines import emit
 from PIL import Image
 from torch.utils.data import default_collate
-
-import torch
 
 CORES = min(len(os.sched_getaffinity(0)), 16)
 PHOTOS, TOKENS, CONTEXT = 64, 1 << 24, 1024

@@ -11,19 +11,15 @@ PATH=$tools/bin:$PATH
 # name | Debian's packages | conda-forge's
 catalogue="
 cmake|cmake make|cmake make
-ninja|ninja-build|ninja
 pkg-config|pkg-config|pkg-config
 mpi|openmpi-bin libopenmpi-dev|openmpi
 openmpi|openmpi-bin libopenmpi-dev|openmpi
 mpich|mpich libmpich-dev|mpich
 go|golang-go|go-nocgo
-java|default-jdk-headless|openjdk
 tbb|libtbb-dev|tbb-devel
 moodycamel|libconcurrentqueue-dev|
 gloo|libgloo-dev|
-valgrind|valgrind|valgrind
 iproute|iproute2|
-nftables|nftables|
 "
 
 say() { echo "setup: $*" >&2; }
@@ -53,12 +49,10 @@ is_present() {
     mpi) has mpirun && finds_header mpi.h mpicxx ;;
     openmpi) has_mpi openmpi 'Open ?(MPI|RTE)' ;;
     mpich) has_mpi mpich HYDRA ;;
-    java) has javac ;;
     tbb) finds_header tbb/version.h "${CXX:-c++}" -I"$tools/include" ;;
     moodycamel) finds_header concurrentqueue/concurrentqueue.h "${CXX:-c++}" ;;
     gloo) finds_header gloo/config.h "${CXX:-c++}" ;;
     iproute) has ip ;;
-    nftables) has nft ;;
     *) has "$1" ;;
   esac
 }

@@ -1,10 +1,6 @@
-"""Lets every test folder import tests/support.py, and gives the tests' processes usual signals."""
+"""Gives the tests' processes the usual signals."""
 
 import signal
-import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parent))
 
 # `nohup` and a shell's `&` ignore these, and every process that a test starts would inherit that.
 # A handler is not inherited, so this process alone goes on ignoring them.

@@ -13,14 +13,14 @@ import os
 import signal
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset, DistributedSampler
 
-import torch
 import unhang
 import unhang.torch
-from torch import nn
 
 CONTEXT, WIDTH, BYTES = 32, 48, 256
 

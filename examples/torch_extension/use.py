@@ -3,6 +3,7 @@
 import sys
 
 import torch
+
 import unhang
 import unhang.torch
 

@@ -1,4 +1,4 @@
-//! Loom models of the real workers and jobs. Each has a patch in tests/mutations/ that makes it fail.
+//! Loom models of the real workers and jobs. Each has a patch in tests/rust/mutations/ that makes it fail.
 
 use std::sync::Arc;
 use std::time::Duration;

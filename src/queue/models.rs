@@ -1,5 +1,5 @@
 //! Loom tries the orders in which the real queue's threads can run, and finds lost wake-ups as
-//! deadlocks. Each model has a patch in tests/mutations/ that makes it fail.
+//! deadlocks. Each model has a patch in tests/rust/mutations/ that makes it fail.
 
 use std::sync::Arc;
 

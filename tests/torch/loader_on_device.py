@@ -6,9 +6,9 @@ import threading
 
 import numpy
 import pytest
+import torch
 from torch.utils import data
 
-import torch
 import unhang
 from unhang.torch import DataLoader
 

@@ -6,9 +6,9 @@ import random
 
 import numpy
 import pytest
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-import torch
 import unhang
 from support import wait_until
 

@@ -8,8 +8,8 @@ import threading
 import time
 
 import pytest
-
 import torch
+
 import unhang
 import unhang.torch
 

@@ -5,10 +5,10 @@ import random
 from unittest import mock
 
 import pytest
+import torch
 from loader_support import Calls, nothing_is_left, plain, share_of  # noqa: F401
 from torch.utils import data
 
-import torch
 from unhang.torch import DataLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore")

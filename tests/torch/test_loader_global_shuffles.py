@@ -8,6 +8,7 @@ import warnings
 
 import numpy
 import pytest
+import torch
 from loader_support import (
     ShuffledGlobally,
     draw_from_all,
@@ -19,7 +20,6 @@ from loader_support import (
 from torch.utils import data
 from torch.utils.data import get_worker_info
 
-import torch
 from support import wait_until
 from unhang.torch import DataLoader
 

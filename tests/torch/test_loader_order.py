@@ -6,6 +6,7 @@ import threading
 
 import numpy
 import pytest
+import torch
 from loader_support import (
     Calls,
     Sharded,
@@ -18,7 +19,6 @@ from loader_support import (
 )
 from torch.utils import data
 
-import torch
 from unhang.torch import DataLoader
 
 pytestmark = [

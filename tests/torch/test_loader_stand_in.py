@@ -1,13 +1,9 @@
 """The loader's packing, order and slots, on the real feed over the stand-in CUDA driver."""
 
-import sys
-
 import pytest
 
-from support import ROOT, run_python
-
-sys.path.insert(0, str(ROOT / "tests/cuda"))
 import stand_in
+from support import ROOT, run_python
 
 JOB = """
     import gc, sys

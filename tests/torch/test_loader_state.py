@@ -7,6 +7,7 @@ import threading
 
 import numpy
 import pytest
+import torch
 import torch.distributed.checkpoint as dcp
 from loader_support import (
     Calls,
@@ -21,7 +22,6 @@ from loader_support import (
 )
 from torch.utils import data
 
-import torch
 from support import ROOT, wait_until
 from unhang.torch import DataLoader, sample_seed
 from unhang.torch._loader.history import History

@@ -11,6 +11,7 @@ import traceback
 
 import numpy
 import pytest
+import torch
 from loader_support import (
     Calls,
     Sharded,
@@ -23,7 +24,6 @@ from loader_support import (
 from torch.utils import data
 from torch.utils.data import get_worker_info
 
-import torch
 import unhang
 from support import run_python, wait_until
 from unhang.compat import threaded_generator

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-
 import torch
+
 import unhang
 from python_job import free_port
 from support import ROOT, run, run_ok

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
 import unhang
 
 _SOURCES = Path(unhang.get_include()).parent / "share" / "torch"

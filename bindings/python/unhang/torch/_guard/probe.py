@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
-import torch
 from unhang import _native
 from unhang._guard.options import UNKNOWN
 

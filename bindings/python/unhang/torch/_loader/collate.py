@@ -6,9 +6,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import default_collate
-
 import torch
+from torch.utils.data import default_collate
 
 from .worker import Worker
 

@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils.worker import WorkerInfo
 
-import torch
 import unhang
 
 from . import worker_info

@@ -16,11 +16,11 @@ import threading
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils import collate as stock
 from torch.utils.dlpack import from_dlpack
 
-import torch
 import unhang
 import unhang.cuda
 

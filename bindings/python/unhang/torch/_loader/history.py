@@ -11,10 +11,9 @@ import contextlib
 import warnings
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler, IterableDataset
-
-import torch
 
 from .order import Order, fingerprint, generator_owners
 from .randomness import Stream, draw_seed, read_globals, read_own, write_own

@@ -11,9 +11,8 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from torch.utils.data import Dataset, IterableDataset, IterDataPipe, Sampler
-
 import torch
+from torch.utils.data import Dataset, IterableDataset, IterDataPipe, Sampler
 
 from .crew import Crew
 from .history import History

@@ -12,9 +12,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, Sampler
-
 import torch
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, Sampler
 
 from .fetch import END
 from .randomness import Stream, draw_seed, read_globals, read_own, write_own

@@ -10,9 +10,8 @@ import random
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeVar
 
-from torch.utils.data._utils import worker as stock_worker
-
 import torch
+from torch.utils.data._utils import worker as stock_worker
 
 try:
     import numpy as numpy

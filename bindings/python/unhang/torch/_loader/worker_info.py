@@ -14,9 +14,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data._utils import worker as stock_worker
-
 import torch
+from torch.utils.data._utils import worker as stock_worker
 
 from .randomness import Stream
 

@@ -1,0 +1,135 @@
+"""Ranks on hosts of their own (network namespaces), and faults in the network between them."""
+
+import itertools
+import os
+import shutil
+import signal
+
+import pytest
+
+from ranks import OK, all_do, assert_all_follow, assert_ends_well, assert_stay_alive, tell, without
+from support import run, run_ok, wait_until
+
+SIZE = 4
+NAMES = itertools.count()
+
+
+class Hosts:
+    """Each host has a dead-end interface that is listed first, and one on a common bridge."""
+
+    def __init__(self):
+        self.tag = f"unhang-test-{os.getpid()}-{next(NAMES)}"
+        self.made = []
+
+    def ip(self, host, *commands):
+        for command in commands:
+            run_ok(["ip", "-n", f"{self.tag}-{host}", *command.split()])
+
+    def build(self, address):
+        for host in ["switch", *range(SIZE)]:
+            if run(["ip", "netns", "add", f"{self.tag}-{host}"]).returncode != 0:
+                pytest.skip("network namespaces cannot be made here")
+            self.made.append(f"{self.tag}-{host}")
+        self.ip("switch", "link add bridge0 up type bridge")
+        for host in range(SIZE):
+            self.ip(
+                host,
+                "link set lo up",
+                "link add dead0 up type veth peer name dead1",
+                "link set dead1 up",
+            )
+            self.ip(host, f"address add 192.0.2.{host + 1}/24 dev dead0")
+            far_end = f"peer name eth0 netns {self.tag}-{host}"
+            self.ip("switch", f"link add port{host} up master bridge0 type veth {far_end}")
+            self.ip(
+                host, f"address add {address.format(host + 1)} dev eth0 nodad", "link set eth0 up"
+            )
+
+    def on(self, host):
+        return {"prefix": ["ip", "netns", "exec", f"{self.tag}-{host}"]}
+
+    def unplug(self, host):
+        self.ip("switch", f"link set port{host} nomaster")
+
+    def plug(self, host):
+        self.ip("switch", f"link set port{host} master bridge0")
+
+    def connections(self, host):
+        listing = run_ok([*self.on(host)["prefix"], "ss", "-Htn", "state", "established"]).stdout
+        return {tuple(line.split()[2:4]) for line in listing.splitlines()}
+
+
+@pytest.fixture
+def hosts(request):
+    if not (shutil.which("ip") and shutil.which("ss")):
+        pytest.skip("iproute2 is not installed")
+    hosts = Hosts()
+    try:
+        hosts.build(getattr(request, "param", "198.51.100.{}/24"))
+        yield hosts
+    finally:
+        for name in hosts.made:
+            run_ok(["ip", "netns", "delete", name])
+
+
+@pytest.mark.parametrize(
+    "hosts", ["198.51.100.{}/24", "2001:db8::{}/64"], indirect=True, ids=["IPv4", "IPv6"]
+)
+def test_ranks_find_the_interface_that_works(hosts, cluster):
+    ranks = cluster.job(SIZE, hosts.on, UNHANG_GRACE=0)
+    ranks[2].signal(signal.SIGKILL)
+    assert_all_follow(without(ranks, 2), "was lost")
+
+
+def test_a_reset_connection_is_mended(hosts, cluster):
+    ranks = cluster.job(SIZE, hosts.on, UNHANG_GRACE=0)
+    for host in (0, 2, 0):
+        before = wait_until(
+            lambda: len(found := hosts.connections(0)) == SIZE - 1 and found, "a whole tree"
+        )
+        run([*hosts.on(host)["prefix"], "ss", "-K", "state", "established"])
+        if hosts.connections(0) == before:
+            pytest.skip("this kernel cannot reset a connection on request (ss -K)")
+    assert_stay_alive(ranks, 2.5)
+    assert [rank.errors for rank in ranks] == [""] * SIZE
+    ranks[3].send("fail after the resets", "exit 1")
+    assert_all_follow(ranks[:3], "after the resets")
+
+
+def test_an_outage_while_steps_go_on_kills_nothing(hosts, cluster):
+    ranks = cluster.job(
+        SIZE, hosts.on, UNHANG_GRACE=0, UNHANG_UNREACHABLE=2, UNHANG_STOP_SIGNALS="USR1"
+    )
+    tell(ranks, "train -1 10000")
+    hosts.unplug(2)
+    wait_until(
+        lambda: all("has not reached" in ranks[rank].errors for rank in (0, 2)), "the reports"
+    )
+    assert_stay_alive(ranks, 1)
+    hosts.plug(2)
+    wait_until(lambda: hosts.connections(2), "the lifeline to mend")
+    ranks[2].signal(signal.SIGUSR1)
+    wait_until(lambda: "stops at step" in ranks[0].errors, "an agreement over the mended lifeline")
+    assert_ends_well(ranks, quietly=False)
+
+
+def test_a_rank_that_finishes_during_an_outage_is_not_lost(hosts, cluster):
+    ranks = cluster.job(SIZE, hosts.on, UNHANG_GRACE=0, UNHANG_UNREACHABLE=2)
+    hosts.unplug(2)
+    wait_until(
+        lambda: all("has not reached" in ranks[rank].errors for rank in (0, 2)), "the reports"
+    )
+    assert_ends_well([ranks[2]], quietly=False)
+    hosts.plug(2)
+    wait_until(lambda: "ended while the lifeline was down" in ranks[0].errors, "the finding")
+    assert_ends_well(without(ranks, 2), quietly=False)
+
+
+@pytest.mark.parametrize("vanished", [0, 3])
+def test_a_host_that_vanishes_is_named(hosts, cluster, vanished):
+    ranks = cluster.job(SIZE, hosts.on, UNHANG_GRACE=0, UNHANG_UNREACHABLE=2)
+    assert all_do(ranks, "train 3") == [OK] * SIZE
+    hosts.unplug(vanished)
+    ranks[vanished].signal(signal.SIGKILL)
+    assert_all_follow(without(ranks, vanished), "is unreachable")
+    assert all(f"stops: rank {vanished} on " in rank.errors for rank in without(ranks, vanished))

@@ -1,0 +1,165 @@
+"""unhang::mpi::run on four real ranks, under Open MPI and MPICH. The jobs are in mpi/job.cpp."""
+
+import functools
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from mpi_support import BANNERS, find_mpi
+from native_support import BUILD, STRICT, link_flags
+from support import run, run_ok
+
+CAUSE = r"rank 2 on \S+ failed.*: std::length_error: tensor 7 is too long"
+
+each_mpi = pytest.mark.parametrize("mpi", BANNERS)
+
+
+@functools.cache
+def job_program(mpi):
+    program = BUILD / f"job-{mpi}"
+    flags = ["-std=c++17", "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX", "-pthread", *STRICT]
+    source = Path(__file__).with_name("mpi_job.cpp")
+    run_ok([find_mpi(mpi).compiler, *flags, source, *link_flags(), "-o", program], timeout=300)
+    return program
+
+
+def launch(mpi, *arguments, **env):
+    result = find_mpi(mpi).run(job_program(mpi), *arguments, **env)
+    print(result.stdout, result.stderr)
+    assert "wrong-" not in result.stdout
+    return result
+
+
+def times_of(event, result):
+    """When each rank said so, on the monotonic clock."""
+    found = re.findall(rf"^{event} (\d+) ([\d.]+)$", result.stdout, re.MULTILINE)
+    return {int(rank): float(seconds) for rank, seconds in found}
+
+
+def check_ended_well(result):
+    assert result.returncode == 0
+    assert sorted(times_of("finalize", result)) == [0, 1, 2, 3]
+    assert not times_of("abort", result)
+
+
+def check_every_rank_named_the_cause(result):
+    assert result.returncode != 0
+    assert len(re.findall(f"unhang: {CAUSE}", result.stderr)) == 1
+    assert sorted(re.findall(rf"unhang: rank (\d) stops: {CAUSE}", result.stderr)) == list("013")
+
+
+@each_mpi
+@pytest.mark.parametrize("arguments", [["healthy"], ["nested-then-exit", "multiple"]])
+def test_a_healthy_job_is_finalized_in_silence(mpi, arguments):
+    result = launch(mpi, *arguments)
+    check_ended_well(result)
+    assert "unhang" not in result.stderr
+
+
+@each_mpi
+@pytest.mark.parametrize("scenario", ["late-and-brief", "disabled-on-one"])
+def test_a_rank_that_is_late_or_disabled_harms_nobody(mpi, scenario):
+    check_ended_well(launch(mpi, scenario))
+
+
+def test_one_rank_may_call_mpi_finalize_itself():
+    check_ended_well(launch("openmpi", "one-finalizes-by-itself"))
+
+
+def test_clean_may_free_the_communicator():
+    check_ended_well(launch("mpich", "clean-frees"))
+
+
+def test_an_intercommunicator_is_refused():
+    result = launch("mpich", "intercommunicator")
+    assert result.returncode == 1
+    assert "MPI_Intercomm_merge" in result.stderr
+
+
+@each_mpi
+def test_an_mpi_error_costs_only_the_lifeline(mpi):
+    result = launch(mpi, "refused-gather", UNHANG_JOIN="0.2")
+    check_ended_well(result)
+    assert "MPI_Iallgather failed" in result.stderr
+
+
+@each_mpi
+def test_one_half_of_the_world_may_wait_for_the_other_to_finalize(mpi):
+    check_ended_well(launch(mpi, "halves", UNHANG_FINISH_TIMEOUT="0.2"))
+
+
+@each_mpi
+def test_the_stock_program_hangs_and_loses_its_error(mpi):
+    result = launch(mpi, "stock")
+    assert list(times_of("finalize", result)) == [2]
+    assert times_of("hung", result)
+    assert "tensor 7" not in result.stderr
+
+
+@each_mpi
+def test_one_throw_ends_the_job_within_two_seconds(mpi):
+    job_program(mpi)
+    result = launch(mpi, "throw")
+    assert time.monotonic() - times_of("fault", result)[2] < 2
+    check_every_rank_named_the_cause(result)
+    assert result.returncode == 1
+    assert not times_of("finalize", result)
+
+
+@each_mpi
+@pytest.mark.parametrize(
+    "scenario", ["throw-at-once", "late-throw", "throw-after-the-rest-finish", "finalizer-inside"]
+)
+def test_every_rank_names_the_cause(mpi, scenario):
+    check_every_rank_named_the_cause(launch(mpi, scenario))
+
+
+@each_mpi
+def test_another_thread_fails_the_job_without_calling_mpi(mpi):
+    result = launch(mpi, "throw-on-a-thread")
+    check_every_rank_named_the_cause(result)
+    assert 2 not in times_of("abort", result)
+
+
+@each_mpi
+def test_a_protected_section_holds_every_abort(mpi):
+    result = launch(mpi, "protected")
+    check_every_rank_named_the_cause(result)
+    saved = times_of("saved", result)[0]
+    assert times_of("fault", result)[2] < saved
+    assert all(aborted >= saved for aborted in times_of("abort", result).values())
+
+
+@each_mpi
+def test_a_signal_to_one_rank_stops_all_at_one_step(mpi):
+    result = launch(mpi, "preempted")
+    check_ended_well(result)
+    steps = re.findall(r"stopped-at-(\d+)", result.stdout)
+    assert steps == steps[:1] * 4 != []
+
+
+@each_mpi
+def test_a_disabled_guard_prints_the_error_and_does_not_finalize(mpi):
+    result = launch(mpi, "disabled-throw", UNHANG_DISABLE=1)
+    assert result.returncode != 0
+    assert result.stderr.count("tensor 7 is too long") == 1
+    assert not times_of("finalize", result)
+
+
+def test_running_before_mpi_init_says_what_to_do():
+    result = run([job_program("openmpi"), "before-init"])
+    assert result.returncode == 1
+    assert "call MPI_Init first" in result.stderr
+
+
+def test_rank_zero_may_work_fifteen_seconds_longer():
+    for mpi in BANNERS:
+        job_program(mpi)
+    with ThreadPoolExecutor() as side_by_side:
+        for result in side_by_side.map(lambda mpi: launch(mpi, "slow-rank-zero"), BANNERS):
+            check_ended_well(result)
+            assert list(times_of("saved", result)) == [0]
+            assert "unhang" not in result.stderr
