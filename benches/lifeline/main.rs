@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use unhang::Deadline;
 use unhang::lifeline::{
-    Board, Card, Cause, Fact, Lifeline, NetworkOptions, News, Poll, RankSet, Waker,
+    Card, Cause, Fact, Lifeline, NetworkOptions, News, Poll, RankSet, Replicas, Waker,
 };
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -32,7 +32,7 @@ fn cause(rank: u32) -> Cause {
 }
 
 /// Reports once when all have joined, and once when it hears the cause.
-fn run_rank(job: &Job, mut lifeline: Lifeline, mut board: Board, milestones: &Sender<Instant>) {
+fn run_rank(job: &Job, mut lifeline: Lifeline, mut board: Replicas, milestones: &Sender<Instant>) {
     let (rank, world_size) = (lifeline.card().rank, lifeline.card().world_size);
     let (mut poll, mut is_whole) = (Poll::default(), false);
     while !job.is_over.load(SeqCst) {
@@ -45,14 +45,15 @@ fn run_rank(job: &Job, mut lifeline: Lifeline, mut board: Board, milestones: &Se
         }
         if rank == world_size - 1 && job.has_failed.load(SeqCst) {
             job.trigger.reset();
-            board.post(Fact::Cause(cause(rank)));
+            board.own_mut().post(Fact::Cause(cause(rank)));
         }
         let is_whole_now =
-            board.joined.covers(world_size) && !std::mem::replace(&mut is_whole, true);
-        let hears_now = board.cause.is_some() && !board.heard.contains(rank);
+            board.own_mut().joined().covers(world_size) && !std::mem::replace(&mut is_whole, true);
+        let hears_now =
+            board.own_mut().cause().is_some() && !board.own_mut().heard().contains(rank);
         if hears_now {
-            assert_eq!(board.cause, Some(cause(world_size - 1)));
-            board.post(Fact::Heard(RankSet::of(rank)));
+            assert_eq!(board.own_mut().cause(), Some(&cause(world_size - 1)));
+            board.own_mut().post(Fact::Heard(RankSet::of(rank)));
         }
         if is_whole_now || hears_now {
             milestones
@@ -72,9 +73,9 @@ fn run_rank(job: &Job, mut lifeline: Lifeline, mut board: Board, milestones: &Se
 
 fn notice_time(world_size: u32) -> Duration {
     let open = |rank| {
-        let mut board = Board::default();
+        let mut board = Replicas::default();
         (
-            Lifeline::open(rank, world_size, 0, &NetworkOptions::default(), &mut board)
+            Lifeline::open(rank, world_size, &NetworkOptions::default(), &mut board)
                 .expect("a port; raise ulimit -n"),
             board,
         )

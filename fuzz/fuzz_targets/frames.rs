@@ -2,11 +2,11 @@
 
 #![no_main]
 
-use unhang::lifeline::{Board, FRAME_LIMIT, Frame};
+use unhang::lifeline::{Replica, FRAME_LIMIT, Frame};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = Frame::decode(bytes, FRAME_LIMIT);
-    let mut board = Board::default();
+    let mut board = Replica::default();
     // Each piece gets a true header, as a fuzzer would seldom guess one.
     for body in bytes.split(|&byte| byte == 0xfe) {
         let framed = [b"UH\x01", &(body.len() as u32).to_le_bytes()[..], body].concat();
@@ -28,10 +28,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     board.set_hold(1, Some(1));
     board.all_present_are_in(&board.holders());
-    let _ = board.joined.to_string();
+    let _ = board.joined().to_string();
     assert!(
         !board
-            .cause
+            .cause()
             .is_some_and(|cause| cause.summary().contains(char::is_control))
     );
 });

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use super::lane::Lane;
 use super::options::Rendezvous;
-use crate::lifeline::{Board, Card, Directory, Lifeline};
+use crate::lifeline::{Card, Directory, Lifeline, Replicas};
 use crate::os::poll::Waker;
 use crate::{Error, Result, Status};
 
@@ -75,7 +75,7 @@ impl Connection {
         self.meeting.take()
     }
 
-    pub fn send(&mut self, board: &mut Board) {
+    pub fn send(&mut self, board: &mut Replicas) {
         if let Some(lifeline) = &mut self.lifeline {
             lifeline.send(board);
         }

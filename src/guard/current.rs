@@ -112,7 +112,7 @@ pub fn outcome() -> Option<Outcome> {
 
 /// Whether this rank is known to have finished.
 pub fn has_finished(rank: u32) -> bool {
-    job::active().is_some_and(|job| job.lock().board.finished.contains(rank))
+    job::active().is_some_and(|job| job.lock().board.own().finished().contains(rank))
 }
 
 /// Ends the deadline that a failure armed.

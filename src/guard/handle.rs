@@ -241,7 +241,7 @@ impl Guard {
     /// Whether this rank is known to have finished.
     pub fn has_finished(&self, rank: u32) -> bool {
         self.last_job()
-            .is_some_and(|job| job.lock().board.finished.contains(rank))
+            .is_some_and(|job| job.lock().board.own().finished().contains(rank))
     }
 }
 

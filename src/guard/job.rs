@@ -13,7 +13,7 @@ use super::member::Member;
 use super::settings::Settings;
 use super::state::State;
 use super::{STEPS, leaving};
-use crate::lifeline::{Board, Lifeline, NetworkOptions};
+use crate::lifeline::{Lifeline, NetworkOptions, Replicas};
 use crate::os::fork::PerProcess;
 use crate::os::poll::{Poll, Waker};
 use crate::os::thread::{self, BlockedSignals};
@@ -270,16 +270,14 @@ impl Job {
                 return None;
             }
             (state.rank, state.board, state.preemption) =
-                (rank.clone(), Board::default(), Default::default());
+                (rank.clone(), Replicas::default(), Default::default());
             let opened = match rank.world_size {
                 Some(1) => return None,
-                Some(size) => Lifeline::open(
-                    rank.rank,
-                    size,
-                    PROCESS.get().lifelines_opened.fetch_add(1, SeqCst),
-                    network,
-                    &mut state.board,
-                ),
+                Some(size) => {
+                    state.board =
+                        Replicas::new(PROCESS.get().lifelines_opened.fetch_add(1, SeqCst));
+                    Lifeline::open(rank.rank, size, network, &mut state.board)
+                }
                 None => Err(Error::new(
                     Status::Unavailable,
                     "the world size is unknown; set WORLD_SIZE, or pass the rank",
@@ -301,9 +299,9 @@ impl State {
     pub fn lifeline_outcome(&self) -> Option<Result<()>> {
         match (self.rank.world_size, &self.connection.lifeline) {
             (Some(1), _) => Some(Ok(())),
-            (Some(size), Some(_)) => {
-                (self.board.joined.covers(size) && self.board.conflict.is_none()).then_some(Ok(()))
-            }
+            (Some(size), Some(_)) => (self.board.own().joined().covers(size)
+                && self.board.own().conflict().is_none())
+            .then_some(Ok(())),
             _ => Some(Err(self.connection.trouble.clone().unwrap_or(
                 Error::fixed(Status::Unavailable, "the guard has no lifeline"),
             ))),

@@ -8,7 +8,7 @@ use super::limits::in_seconds;
 use super::machine::plus;
 use super::steps::Steps;
 use crate::Deadline;
-use crate::lifeline::{Board, Fact, RankSet, StopRound, Verdict};
+use crate::lifeline::{Fact, RankSet, Replica, StopRound, Verdict};
 
 /// The count with which a rank takes its answer back.
 const GONE_ON: u64 = u64::MAX;
@@ -31,13 +31,13 @@ pub struct Preemption {
 }
 
 impl Preemption {
-    pub fn request(&mut self, signal: String, board: &mut Board) {
+    pub fn request(&mut self, signal: String, board: &mut Replica) {
         if self.ruling == Ruling::GoOn {
             let is_answered = |round: &StopRound| {
                 self.answered
                     .is_some_and(|(number, _)| number == round.number)
             };
-            let number = board.stop.as_ref().map_or(0, |round| {
+            let number = board.stop().map_or(0, |round| {
                 round.number.saturating_add(is_answered(round).into())
             });
             board.post(Fact::Stop(StopRound {
@@ -51,14 +51,14 @@ impl Preemption {
     /// Gives what to print, if anything.
     pub fn advance(
         &mut self,
-        board: &mut Board,
+        board: &mut Replica,
         rank: u32,
         world_size: u32,
         steps: &Steps,
         patience: Duration,
         now: Instant,
     ) -> Option<String> {
-        let number = board.stop.as_ref()?.number;
+        let number = board.stop()?.number;
         if self.answered.is_none_or(|(answered, _)| answered != number) {
             self.answered = Some((number, now));
             self.ruling = Ruling::Wait;
@@ -70,10 +70,12 @@ impl Preemption {
             }));
         }
         let waited = now - self.answered?.1;
-        let round = board.stop.as_ref()?;
+        let round = board.stop()?;
         if rank == 0 && round.verdict.is_none() {
             let verdict = match round.answered.covers(world_size) {
-                _ if !board.finished.is_empty() || round.highest == GONE_ON => Some(Verdict::GoOn),
+                _ if !board.finished().is_empty() || round.highest == GONE_ON => {
+                    Some(Verdict::GoOn)
+                }
                 true => Some(Verdict::StopAt(round.highest.saturating_add(1))),
                 false => (waited >= patience).then_some(Verdict::GoOn),
             };
@@ -83,11 +85,13 @@ impl Preemption {
                 ..StopRound::default()
             }));
         }
-        let round = board.stop.as_ref()?;
+        let round = board.stop()?;
         let before = self.ruling;
         self.ruling = match round.verdict {
             Some(Verdict::StopAt(step)) => Ruling::StopAt(step),
-            None if waited < patience.saturating_mul(2) && !board.gone.contains(0) => return None,
+            None if waited < patience.saturating_mul(2) && !board.gone().contains(0) => {
+                return None;
+            }
             _ => Ruling::GoOn,
         };
         if round.verdict.is_none() {
@@ -98,7 +102,7 @@ impl Preemption {
                 ..StopRound::default()
             }));
         }
-        let round = board.stop.as_ref()?;
+        let round = board.stop()?;
         let signal = self.signal.take();
         match self.ruling {
             Ruling::StopAt(step) if before != self.ruling && rank == 0 => {
@@ -106,7 +110,7 @@ impl Preemption {
             }
             Ruling::GoOn => {
                 let silent = RankSet::all(world_size).without(&round.answered);
-                let why = if board.finished.is_empty() {
+                let why = if board.finished().is_empty() {
                     format!(
                         "{} did not answer within {}",
                         if silent.is_empty() {
@@ -117,7 +121,7 @@ impl Preemption {
                         in_seconds(patience)
                     )
                 } else {
-                    format!("{} already finished", board.finished)
+                    format!("{} already finished", board.finished())
                 };
                 Some(no_stop(rank, &signal?, &why))
             }

@@ -10,7 +10,7 @@ use super::cause::counts;
 use super::limits::{Limits, in_seconds};
 use super::machine::plus;
 use crate::Deadline;
-use crate::lifeline::{Board, Position, RankSet};
+use crate::lifeline::{Position, RankSet, Replica};
 
 const GROUPS_SHOWN: usize = 8;
 const STACKS_SHOWN: usize = 4;
@@ -123,8 +123,8 @@ impl Surveys {
     }
 
     /// Closes the survey if all have answered or its time is up, and gives a stall that is news.
-    pub fn conclude(&mut self, board: &Board, limits: &Limits, now: Instant) -> Option<Stall> {
-        let expected = board.joined.without(&board.gone).len() as usize;
+    pub fn conclude(&mut self, board: &Replica, limits: &Limits, now: Instant) -> Option<Stall> {
+        let expected = board.joined().without(board.gone()).len() as usize;
         let (_, answers) = self.open.take_if(|(opened, answers)| {
             answers.len() >= expected || now - *opened >= patience(limits)
         })?;
@@ -165,7 +165,7 @@ impl Surveys {
 }
 
 /// Groups of ranks that are in one place, the odd ones out first.
-fn describe(answers: &BTreeMap<u32, Position>, board: &Board) -> (String, RankSet) {
+fn describe(answers: &BTreeMap<u32, Position>, board: &Replica) -> (String, RankSet) {
     let mut places: BTreeMap<_, Vec<&Position>> = BTreeMap::new();
     for at in answers.values() {
         places
@@ -187,10 +187,10 @@ fn describe(answers: &BTreeMap<u32, Position>, board: &Board) -> (String, RankSe
         .map(|group| group[0].rank)
         .collect();
 
-    let absent = board.joined.without(&answers.keys().copied().collect());
+    let absent = board.joined().without(&answers.keys().copied().collect());
     let absences = [
-        (absent.without(&board.gone), "no answer"),
-        (absent.among(&board.gone), "finished and gone"),
+        (absent.without(board.gone()), "no answer"),
+        (absent.among(board.gone()), "finished and gone"),
     ];
     let mut parts: Vec<_> = absences
         .iter()
@@ -240,7 +240,7 @@ mod tests {
         };
         describe(
             &(0..world_size).map(|rank| (rank, position(rank))).collect(),
-            &Board::default(),
+            &Replica::default(),
         )
         .0
     }

@@ -3,7 +3,7 @@
 //! It lives under the job's lock. Nothing here blocks, or runs or drops the user's code.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::STEPS;
 use super::cause::{self, EXIT_FAILED};
@@ -19,7 +19,7 @@ use super::settings::Settings;
 use super::telling::LAST_WORDS;
 use super::watch::Watch;
 use super::watchdog::Watchdog;
-use crate::lifeline::{Board, Cause, CauseKind, Fact, Lifeline, Position, RankSet};
+use crate::lifeline::{Cause, CauseKind, Fact, Lifeline, Position, RankSet, Replicas};
 use crate::os::poll::Waker;
 use crate::os::{process, signals};
 use crate::rank::Rank;
@@ -30,7 +30,7 @@ pub struct State {
     pub limits: Limits,
     pub rank: Rank,
     pub host: String,
-    pub board: Board,
+    pub board: Replicas,
     pub connection: Connection,
     pub members: Vec<Arc<Member>>,
     pub sections: Vec<OpenSection>,
@@ -60,7 +60,7 @@ impl State {
             limits: settings.limits,
             rank: settings.rank.clone(),
             host: process::host_name(),
-            board: Board::default(),
+            board: Replicas::default(),
             connection: Connection::new(waker),
             members: Vec::new(),
             sections: Vec::new(),
@@ -101,7 +101,7 @@ impl State {
             collectives: self.watch.probe.collectives,
             label: self.label.clone(),
             is_protected: !self.sections.is_empty(),
-            is_finished: self.board.finished.contains(self.rank.rank),
+            is_finished: self.board.own().finished().contains(self.rank.rank),
             idle_ms: self.watch.activity.idle(now).as_millis() as u64,
         }
     }
@@ -114,7 +114,7 @@ impl State {
         match self
             .cause
             .as_ref()
-            .or(self.board.cause.as_ref())
+            .or(self.board.own().cause())
             .map_or(EXIT_FAILED, |cause| cause.exit_status(self.rank.rank))
         {
             EXIT_FAILED => own_status.map_or(EXIT_FAILED, i32::from),
@@ -156,13 +156,15 @@ impl State {
             once_sent.take().into_iter().for_each(|then| then(self));
             actions.iter().for_each(|&action| self.perform(action, now));
             if self.cause.is_some()
-                && self.announced != self.board.cause
+                && self.announced.as_ref() != self.board.own().cause()
                 && self.machine.is_failing()
             {
                 self.announce();
             }
             if self.cause.is_some() && self.reporter.is_idle() {
-                self.board.post(Fact::Told(RankSet::of(self.rank.rank)));
+                self.board
+                    .own_mut()
+                    .post(Fact::Told(RankSet::of(self.rank.rank)));
             }
             let is_at_rest = actions.is_empty() && self.view() == view;
             taken.extend(actions);
@@ -192,35 +194,34 @@ impl State {
     }
 
     fn view(&self) -> View {
-        let (board, me) = (&self.board, self.rank.rank);
+        let (board, me) = (self.board.own(), self.rank.rank);
         let is_linked = self.connection.lifeline.is_some();
         // After a failure only those that answer count, as a holder may have died along with its parent.
         let holders = board.holders().without(&RankSet::of(me));
         let has_holder = is_linked
-            && !if board.cause.is_some() {
-                holders.among(&board.heard)
+            && !if board.cause().is_some() {
+                holders.among(board.heard())
             } else {
-                holders
+                holders.clone()
             }
             .is_empty();
         View {
-            has_cause: board.cause.is_some(),
-            awaits_better_cause: is_linked
-                && board.cause.as_ref().is_some_and(|cause| cause.is_symptom),
+            has_cause: board.cause().is_some(),
+            awaits_better_cause: is_linked && board.cause().is_some_and(|cause| cause.is_symptom),
             all_finished: self
                 .rank
                 .world_size
-                .is_some_and(|size| board.finished.covers(size)),
-            all_heard: !is_linked || board.all_present_are_in(&board.heard),
-            all_told: board.told.contains(me)
-                && (!is_linked || board.all_present_are_in(&board.told)),
+                .is_some_and(|size| board.finished().covers(size)),
+            all_heard: !is_linked || board.all_present_are_in(board.heard()),
+            all_told: board.told().contains(me)
+                && (!is_linked || board.all_present_are_in(board.told())),
             held_here: self
                 .sections
                 .iter()
                 .filter(|section| !section.is_collective)
                 .map(|section| section.limit)
                 .max(),
-            held_elsewhere: has_holder.then(|| Duration::from_millis(board.holds.longest_ms)),
+            held_elsewhere: board.longest_hold(&holders).filter(|_| has_holder),
             has_save_to_make: self
                 .members
                 .iter()
@@ -237,12 +238,14 @@ impl State {
             );
         }
         let hold = self.machine.hold(view, &self.limits, now);
-        self.board.set_hold(
+        self.board.own_mut().set_hold(
             self.rank.rank,
             hold.map(|limit| limit.as_millis().try_into().unwrap_or(u64::MAX)),
         );
         if self.machine.is_failing() {
-            self.board.post(Fact::Heard(RankSet::of(self.rank.rank)));
+            self.board
+                .own_mut()
+                .post(Fact::Heard(RankSet::of(self.rank.rank)));
         }
         if self.machine.is_over() {
             return;
@@ -285,7 +288,7 @@ impl State {
             .world_size
             .filter(|&size| size == 1 || self.connection.lifeline.is_some());
         match (signals::take_stop_request().map(signals::name), world_size) {
-            (Some(signal), Some(_)) => self.preemption.request(signal, &mut self.board),
+            (Some(signal), Some(_)) => self.preemption.request(signal, self.board.own_mut()),
             (Some(signal), None) => self.reporter.say(&preemption::no_stop(
                 self.rank.rank,
                 &signal,
@@ -295,7 +298,7 @@ impl State {
         }
         let world_size = self.rank.world_size.unwrap_or(u32::MAX);
         let outcome = self.preemption.advance(
-            &mut self.board,
+            self.board.own_mut(),
             self.rank.rank,
             world_size,
             STEPS.get(),
@@ -330,7 +333,7 @@ impl State {
                     CauseKind::Teardown,
                     &slow_clean(self.limits.finish_timeout),
                 );
-                self.board.post(Fact::Cause(cause));
+                self.board.own_mut().post(Fact::Cause(cause));
             }
             Action::Announce => self.announce(),
             Action::CancelReadAhead => {
@@ -364,8 +367,10 @@ impl State {
     }
 
     pub fn post_finish(&mut self, now: Instant) {
+        let finisher = Fact::Finisher(cause::now_us(), self.position(now));
+        self.board.own_mut().post(finisher);
         self.board
-            .post(Fact::Finisher(cause::now_us(), self.position(now)));
-        self.board.post(Fact::Finished(RankSet::of(self.rank.rank)));
+            .own_mut()
+            .post(Fact::Finished(RankSet::of(self.rank.rank)));
     }
 }

@@ -27,13 +27,13 @@ impl State {
         if self.own.is_none() {
             let own = cause::of_failure(&self.position(Instant::now()), &failure);
             let may_be_first =
-                self.cause.is_none() && self.board.cause.as_ref().is_none_or(|known| own < *known);
+                self.cause.is_none() && self.board.own().cause().is_none_or(|known| own < *known);
             let repeats_the_cause = had_noticed
                 && self.cause.as_ref().is_some_and(|known| {
                     own.message.contains(&known.summary()) || own.message.contains(&known.message)
                 });
             if may_be_first {
-                self.board.post(Fact::Cause(own.clone()));
+                self.board.own_mut().post(Fact::Cause(own.clone()));
             } else if !own.is_symptom && !failure.is_printed && !repeats_the_cause {
                 self.reporter.say(&format!("also, {}", own.summary()));
             }
@@ -69,12 +69,13 @@ impl State {
 
     /// Prints the settled cause. It runs again if word of an earlier failure comes late.
     pub(super) fn announce(&mut self) {
-        let Some(found) = self.board.cause.clone() else {
+        let Some(found) = self.board.own().cause().cloned() else {
             return;
         };
-        let cause = match &self.board.finisher {
-            Some((_, finished))
-                if found.kind == CauseKind::Engine && !self.board.finished.contains(found.rank) =>
+        let cause = match self.board.own().finisher() {
+            Some(finished)
+                if found.kind == CauseKind::Engine
+                    && !self.board.own().finished().contains(found.rank) =>
             {
                 cause::as_uneven(found.clone(), finished)
             }

@@ -79,7 +79,7 @@ impl State {
             .activity
             .sample(STEPS.get().count(), self.watch.probe.collectives, now);
         self.serve_lifeline(poll, now);
-        let is_healthy = !self.machine.is_over() && self.board.cause.is_none();
+        let is_healthy = !self.machine.is_over() && self.board.own().cause().is_none();
         let next_check = if is_healthy {
             self.check_health(now)
         } else {
@@ -141,7 +141,7 @@ impl State {
             self.take_news(news, now);
         }
         if self.watch.leave_by == Deadline::Never {
-            match self.board.conflict.clone() {
+            match self.board.own().conflict().map(str::to_owned) {
                 Some(conflict) => self.work_locally(Error::invalid(conflict)),
                 None => self.connection.look_up(),
             }
@@ -163,21 +163,21 @@ impl State {
             News::Wanted(ranks) => self.connection.want(ranks),
             // After its goodbye a rank judges nobody.
             _ if self.watch.leave_by != Deadline::Never => {}
-            News::Lost(rank, host) => {
+            News::Lost { rank, host, .. } => {
                 // One that knew of a real cause, or had printed any, only followed.
                 let is_explained = self
                     .board
-                    .cause
-                    .as_ref()
+                    .own()
+                    .cause()
                     .is_some_and(|cause| !cause.is_symptom);
                 let followers = if is_explained {
-                    &self.board.heard
+                    self.board.own().heard()
                 } else {
-                    &self.board.told
+                    self.board.own().told()
                 };
                 if self.cause.is_none() && !followers.contains(rank) {
                     let why = "its process ended without a word (killed, crashed, or _exit)";
-                    self.board.post(Fact::Cause(cause::of_absent(
+                    self.board.own_mut().post(Fact::Cause(cause::of_absent(
                         &here,
                         CauseKind::Lost,
                         rank,
@@ -185,7 +185,7 @@ impl State {
                         why,
                     )));
                 }
-                self.board.post(Fact::Gone(RankSet::of(rank)));
+                self.board.own_mut().post(Fact::Gone(RankSet::of(rank)));
             }
             News::EndedUnseen(rank, host) => {
                 self.reporter.say(&format!("rank {rank} on {host} ended while the lifeline was down, and may have finished or failed"));
@@ -228,8 +228,10 @@ impl State {
         ];
         found.into_iter().flatten().for_each(|cause| {
             let absent = (cause.kind == CauseKind::Unreachable).then_some(cause.rank);
-            self.board.post(Fact::Cause(cause));
-            self.board.post(Fact::Gone(absent.into_iter().collect()));
+            self.board.own_mut().post(Fact::Cause(cause));
+            self.board
+                .own_mut()
+                .post(Fact::Gone(absent.into_iter().collect()));
         });
         self.call_roll();
         let period = self.sample_period();
@@ -248,7 +250,7 @@ impl State {
             .stall_report
             .min(self.limits.stall_timeout)
             .min(self.limits.unreachable);
-        let longest = if self.board.finished.is_empty() {
+        let longest = if self.board.own().finished().is_empty() {
             Duration::from_secs(5)
         } else {
             SAMPLES_ONCE_A_RANK_HAS_FINISHED
@@ -282,8 +284,8 @@ impl State {
                 .activity
                 .sample(STEPS.get().count(), probe.collectives, now);
         }
-        let (_, finished) = self.board.finisher.as_ref()?;
-        let is_proof = self.board.finished.contains(probe.waiting_for?)
+        let finished = self.board.own().finisher()?;
+        let is_proof = self.board.own().finished().contains(probe.waiting_for?)
             && probe.collectives? > finished.collectives?
             && taken - self.watch.probe_unchanged_since >= UNEVEN_PROOF;
         is_proof.then(|| {
@@ -318,7 +320,7 @@ impl State {
             Some(_) => (self.rank.rank, self.rank.world_size.unwrap_or(1)),
             None => (0, 1),
         };
-        if self.board.finished.len() >= world_size {
+        if self.board.own().finished().len() >= world_size {
             return Deadline::Never;
         }
         self.watch
@@ -334,7 +336,7 @@ impl State {
         let stall = self
             .watch
             .surveys
-            .conclude(&self.board, &self.limits, now)?;
+            .conclude(self.board.own(), &self.limits, now)?;
         if !stall.is_fatal {
             self.reporter.say(&stall.report);
         }
@@ -352,10 +354,11 @@ impl State {
             return;
         }
         self.watch.roll_call = Deadline::Never;
-        let absent = RankSet::all(self.rank.world_size.unwrap_or(0)).without(&self.board.joined);
+        let absent =
+            RankSet::all(self.rank.world_size.unwrap_or(0)).without(self.board.own().joined());
         if self.connection.lifeline.is_some()
             && !absent.is_empty()
-            && self.board.joined.iter().next() == Some(self.rank.rank)
+            && self.board.own().joined().iter().next() == Some(self.rank.rank)
         {
             let why = self.connection.trouble.as_ref().map_or(
                 "check UNHANG_INTERFACE, UNHANG_PORTS and the firewall",

@@ -1,8 +1,8 @@
 //! Decides whether a caller that has the token belongs to this job.
 
-use super::board::Board;
 use super::card::Card;
 use super::door::Admission;
+use super::replica::Replica;
 
 /// With its parent, a rank has at most 128 neighbours.
 const CHILD_LIMIT: usize = 127;
@@ -12,7 +12,7 @@ pub fn judge(
     caller: &Card,
     is_rejoining: bool,
     children: usize,
-    board: &Board,
+    board: &Replica,
 ) -> Admission {
     let (mine, theirs) = (
         format!("rank {} on {}", me.rank, me.host),
@@ -23,15 +23,15 @@ pub fn judge(
             "the ranks disagree on the world size: {mine} says {}, and {theirs} says {}; give every rank the same",
             me.world_size, caller.world_size
         ))
-    } else if caller.rank == me.rank || (!is_rejoining && board.joined.contains(caller.rank)) {
+    } else if caller.rank == me.rank || (!is_rejoining && board.joined().contains(caller.rank)) {
         Some(two_claims(caller))
     } else {
         None
     };
     // A job that is ending says nothing: the caller is of the next run, and will find its own cards.
-    let is_ending = board.cause.is_some() || !board.finished.is_empty();
+    let is_ending = board.cause().is_some() || !board.finished().is_empty();
     match conflict {
-        _ if caller.generation != me.generation || board.gone.contains(caller.rank) => {
+        _ if caller.generation != me.generation || board.gone().contains(caller.rank) => {
             Admission::Busy
         }
         Some(_) if is_ending => Admission::Busy,

@@ -87,11 +87,27 @@ pub enum Verdict {
 pub struct Holds {
     /// Each count, from the highest down, with the ranks that are at it.
     pub counts: Vec<(u64, RankSet)>,
-    /// The longest limit that any of them has, from the failure.
+    /// The longest limit that any of them has had, from the failure.
     pub longest_ms: u64,
 }
 
-/// A part of the board.
+/// How long the hold with this count lasts, from the failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct HoldLimit {
+    pub count: u64,
+    pub ms: u64,
+}
+
+/// A rank makes no more collectives on a group. The least one wins, so the order matters.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Departure {
+    pub group: String,
+    /// How many collectives it entered on that group.
+    pub entered: u64,
+    pub position: Position,
+}
+
+/// A part of a replica.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fact {
     Conflict(String),
@@ -105,4 +121,8 @@ pub enum Fact {
     Heard(RankSet),
     Told(RankSet),
     Gone(RankSet),
+    Lost(RankSet),
+    Signalled(RankSet),
+    Departures(Vec<Departure>),
+    HoldLimits(Vec<(HoldLimit, RankSet)>),
 }

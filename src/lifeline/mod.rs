@@ -1,4 +1,4 @@
-//! The lifeline: a tree of idle TCP connections that keeps every rank's [`Board`] the same.
+//! The lifeline: a tree of idle TCP connections that keeps every rank's [`Replica`] the same.
 //!
 //! It never blocks and has no thread: its owner polls, then calls [`Lifeline::advance`]. It reports
 //! what it finds, and decides nothing about the job. It is public only for benchmarks and fuzzing.
@@ -6,7 +6,6 @@
 #![allow(missing_docs)]
 
 mod admission;
-mod board;
 mod card;
 mod dialer;
 mod directory;
@@ -19,19 +18,20 @@ mod network;
 mod node;
 mod rank_set;
 mod relay;
+mod replica;
 mod suspect;
 mod tree;
 mod uplink;
 #[cfg(test)]
 mod wire_record;
 
-pub use board::Board;
 pub use card::{CARD_CAPACITY, Card, Secret};
 pub use directory::Directory;
-pub use facts::{Cause, CauseKind, Fact, Holds, Position, StopRound, Verdict};
+pub use facts::{Cause, CauseKind, Departure, Fact, Holds, Position, StopRound, Verdict};
 pub use frame::{FRAME_LIMIT, Frame};
 pub use network::NetworkOptions;
 pub use node::{Lifeline, News};
 pub use rank_set::RankSet;
+pub use replica::{Replica, Replicas};
 
 pub use crate::os::poll::{Poll, Waker};

@@ -2,16 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use super::board::{ALL_TOPICS, Board, Topics, URGENT_TOPICS};
 use super::card::Card;
 use super::frame::Frame;
 use super::link::Link;
+use super::replica::{ALL_TOPICS, Replica, Topic, Topics};
 use super::suspect::Knock;
 use crate::os::poll::Poll;
 
 /// News that follows other news waits this long, and a microsecond more for each byte, so that a
 /// thousand ranks' answers travel as one frame.
 const BATCHING: Duration = Duration::from_millis(5);
+
+const URGENT_TOPICS: Topics = Topic::Conflict.bit() | Topic::Cause.bit();
 
 pub struct Neighbour {
     pub link: Link,
@@ -86,7 +88,7 @@ impl Neighbour {
     }
 
     /// Sends what it is owed. A neighbour that does not read gets only the latest, when it does.
-    pub fn update(&mut self, board: &Board, now: Instant, is_leaving: bool) {
+    pub fn update(&mut self, board: &Replica, now: Instant, is_leaving: bool) {
         self.link.flush();
         let is_due = self.owed != 0
             && self.link.backlog() == 0
@@ -94,6 +96,7 @@ impl Neighbour {
         if (is_due || is_leaving) && !self.said_goodbye {
             board
                 .facts(std::mem::take(&mut self.owed))
+                .into_iter()
                 .for_each(|fact| self.link.queue(&Frame::Fact(fact)));
             if is_leaving {
                 self.link.queue(&Frame::Goodbye);

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::board::Board;
 use super::card::{Card, Secret};
 use super::dialer::{Answer, Dialer};
 use super::door::Door;
@@ -12,6 +11,7 @@ use super::frame::Frame;
 use super::link::Break;
 use super::neighbour::Neighbour;
 use super::network::{self, NetworkOptions};
+use super::replica::{Replica, Replicas};
 use super::suspect::{Finding, Suspect};
 use super::uplink::{Uplink, retry_pause};
 use super::{RankSet, admission};
@@ -26,7 +26,11 @@ const ESTABLISHED: Duration = Duration::from_secs(1);
 #[derive(Debug, PartialEq, Eq)]
 pub enum News {
     /// The rank is not yet among those gone, so that the owner can post its cause first.
-    Lost(u32, String),
+    Lost {
+        generation: u32,
+        rank: u32,
+        host: String,
+    },
     EndedUnseen(u32, String),
     Unreachable(u32, String),
     /// Look these ranks' cards up, and pass them to [`Lifeline::learn`].
@@ -66,10 +70,11 @@ impl Lifeline {
     pub fn open(
         rank: u32,
         world_size: u32,
-        generation: u32,
         options: &NetworkOptions,
-        board: &mut Board,
+        replicas: &mut Replicas,
     ) -> Result<Self> {
+        let generation = replicas.generation();
+        let board = replicas.own_mut();
         let listener = network::listen(options, rank)?;
         let me = Card {
             rank,
@@ -161,7 +166,8 @@ impl Lifeline {
     }
 
     /// Reads what has come, into `board`. Call [`Lifeline::send`] afterwards.
-    pub fn advance(&mut self, poll: &Poll, board: &mut Board) -> Vec<News> {
+    pub fn advance(&mut self, poll: &Poll, replicas: &mut Replicas) -> Vec<News> {
+        let board = replicas.own_mut();
         let now = Instant::now();
         let mut news = Vec::new();
         self.admit_callers(poll, now, board);
@@ -175,13 +181,13 @@ impl Lifeline {
         }
         self.question_suspects(now, board, &mut news);
         self.call_out(poll, now, board, &mut news);
-        if board.joined.covers(self.me.world_size) {
+        if board.joined().covers(self.me.world_size) {
             self.whole_since.get_or_insert(now);
         }
         news
     }
 
-    fn admit_callers(&mut self, poll: &Poll, now: Instant, board: &mut Board) {
+    fn admit_callers(&mut self, poll: &Poll, now: Instant, board: &mut Replica) {
         let is_established = self
             .whole_since
             .is_some_and(|since| now - since >= ESTABLISHED);
@@ -230,7 +236,7 @@ impl Lifeline {
         self.neighbours.push(neighbour);
     }
 
-    fn part_from(&mut self, index: usize, how: Break, now: Instant, board: &Board) {
+    fn part_from(&mut self, index: usize, how: Break, now: Instant, board: &Replica) {
         let Neighbour {
             link,
             card,
@@ -242,7 +248,7 @@ impl Lifeline {
         if card.rank < self.me.rank {
             self.uplink.search_again(now);
         }
-        if has_spoken && !board.gone.contains(card.rank) {
+        if has_spoken && !board.gone().contains(card.rank) {
             self.suspects.push(Suspect::new(
                 card,
                 &link,
@@ -254,9 +260,9 @@ impl Lifeline {
         }
     }
 
-    fn question_suspects(&mut self, now: Instant, board: &Board, news: &mut Vec<News>) {
+    fn question_suspects(&mut self, now: Instant, board: &Replica, news: &mut Vec<News>) {
         self.suspects
-            .retain(|suspect| !board.gone.contains(suspect.card.rank));
+            .retain(|suspect| !board.gone().contains(suspect.card.rank));
         self.suspects.retain_mut(|suspect| {
             let Some(finding) = suspect.advance(now, self.unreachable) else {
                 return true;
@@ -264,7 +270,11 @@ impl Lifeline {
             let (rank, host) = (suspect.card.rank, suspect.card.host.clone());
             news.extend(match finding {
                 Finding::Alive => None,
-                Finding::Lost => Some(News::Lost(rank, host)),
+                Finding::Lost => Some(News::Lost {
+                    generation: suspect.card.generation,
+                    rank,
+                    host,
+                }),
                 Finding::EndedUnseen => Some(News::EndedUnseen(rank, host)),
                 Finding::Unreachable => Some(News::Unreachable(rank, host)),
             });
@@ -272,7 +282,7 @@ impl Lifeline {
         });
     }
 
-    fn call_out(&mut self, poll: &Poll, now: Instant, board: &mut Board, news: &mut Vec<News>) {
+    fn call_out(&mut self, poll: &Poll, now: Instant, board: &mut Replica, news: &mut Vec<News>) {
         let mut wanted = Vec::new();
         let answer =
             self.uplink

@@ -3,13 +3,13 @@
 use std::time::Instant;
 
 use super::RankSet;
-use super::board::Board;
 use super::card::Card;
 use super::facts::{Fact, Position};
 use super::frame::{FRAME_LIMIT, Frame};
 use super::link::Break;
 use super::neighbour::Neighbour;
 use super::node::{Lifeline, News};
+use super::replica::{Replica, Replicas};
 use crate::os::poll::Poll;
 
 const SURVEY_ROUTE_LIMIT: usize = 64;
@@ -50,7 +50,8 @@ impl Lifeline {
     }
 
     /// Sends what is new on `board`.
-    pub fn send(&mut self, board: &mut Board) {
+    pub fn send(&mut self, replicas: &mut Replicas) {
+        let board = replicas.own_mut();
         self.spread(board, None);
         let now = Instant::now();
         self.neighbours
@@ -58,7 +59,7 @@ impl Lifeline {
             .for_each(|neighbour| neighbour.update(board, now, self.is_leaving));
     }
 
-    fn spread(&mut self, board: &mut Board, source: Option<u32>) {
+    fn spread(&mut self, board: &mut Replica, source: Option<u32>) {
         let changes = board.take_changes();
         for neighbour in self
             .neighbours
@@ -101,7 +102,7 @@ impl Lifeline {
         &mut self,
         index: usize,
         poll: &Poll,
-        board: &mut Board,
+        board: &mut Replica,
         news: &mut Vec<News>,
     ) -> Result<(), Break> {
         let link = &self.neighbours[index].link;

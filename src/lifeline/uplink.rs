@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::board::Board;
 use super::card::Card;
 use super::dialer::{Answer, Dialer};
+use super::replica::Replica;
 use super::tree;
 use crate::os::poll::Poll;
 
@@ -83,18 +83,18 @@ impl Uplink {
         now: Instant,
         me: &Card,
         is_rejoining: bool,
-        board: &Board,
+        board: &Replica,
         wanted: &mut Vec<u32>,
     ) -> Option<Answer> {
         let waited = now.saturating_duration_since(self.searching_since?);
         if self.next_round.is_some_and(|at| now >= at) {
-            self.cards.retain(|&rank, _| !board.gone.contains(rank));
+            self.cards.retain(|&rank, _| !board.gone().contains(rank));
             let mut ranks = tree::candidates(
                 me.rank,
                 self.fan_out,
                 self.last_parent,
                 self.cards.keys().copied(),
-                &board.gone,
+                board.gone(),
             );
             if self.last_parent.is_none() && waited < PARENT_ONLY {
                 ranks.truncate(1);

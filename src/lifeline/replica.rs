@@ -1,0 +1,386 @@
+//! What the job knows about itself in one guard. Each rank has a replica, and facts only grow.
+//!
+//! Posting is commutative and idempotent, so replicas agree whatever the order of arrival, and a
+//! mended connection simply sends everything again. There is no clock, socket or thread here.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::RankSet;
+use super::facts::{Cause, Departure, Fact, HoldLimit, Holds, Position, StopRound};
+
+const GROUP_LIMIT: usize = 1024;
+/// Ranks whose guard numbers are further apart than this have nothing to do with each other.
+pub const GENERATION_REACH: u32 = 8;
+
+/// The kinds of fact, in the order in which they are sent. So what a rank posted about a signal, a
+/// group, a cause or a hold always arrives before word that it has finished, heard or gone.
+#[derive(Clone, Copy)]
+pub enum Topic {
+    Conflict,
+    Signalled,
+    Departures,
+    Finisher,
+    Cause,
+    HoldLimits,
+    Holds,
+    Stop,
+    Joined,
+    Finished,
+    Heard,
+    Told,
+    Lost,
+    Gone,
+}
+
+/// A set of topics, one bit each.
+pub type Topics = u16;
+pub const ALL_TOPICS: Topics = Topics::MAX;
+
+impl Topic {
+    pub const fn bit(self) -> Topics {
+        1 << self as u32
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Replica {
+    conflict: Option<String>,
+    signalled: RankSet,
+    /// By the length of the group's name, then the name.
+    departures: BTreeMap<(usize, String), Departure>,
+    finisher: Option<(u64, Position)>,
+    cause: Option<Cause>,
+    hold_limits: Vec<(HoldLimit, RankSet)>,
+    holds: Holds,
+    stop: Option<StopRound>,
+    joined: RankSet,
+    finished: RankSet,
+    heard: RankSet,
+    told: RankSet,
+    lost: RankSet,
+    gone: RankSet,
+    changed: Topics,
+}
+
+fn keep_least<T: Ord>(kept: &mut Option<T>, offered: T) -> bool {
+    let is_less = kept.as_ref().is_none_or(|kept| offered < *kept);
+    if is_less {
+        *kept = Some(offered);
+    }
+    is_less
+}
+
+/// Leaves each rank under the highest of its keys, and says whether that was news.
+fn keep_highest<K: Ord + Copy>(kept: &mut Vec<(K, RankSet)>, offered: &[(K, RankSet)]) -> bool {
+    let mut by_key: BTreeMap<K, RankSet> = BTreeMap::new();
+    for (key, ranks) in kept.iter().chain(offered) {
+        by_key.entry(*key).or_default().absorb(ranks);
+    }
+    let mut higher = RankSet::default();
+    let merged = by_key.into_iter().rev().filter_map(|(key, ranks)| {
+        let ranks = ranks.without(&higher);
+        higher.absorb(&ranks).then_some((key, ranks))
+    });
+    std::mem::replace(kept, merged.collect()) != *kept
+}
+
+fn key_of<K: Copy>(entries: &[(K, RankSet)], rank: u32) -> Option<K> {
+    let entry = entries.iter().find(|(_, ranks)| ranks.contains(rank));
+    entry.map(|&(key, _)| key)
+}
+
+impl Replica {
+    pub fn post(&mut self, fact: Fact) {
+        let (topic, is_news) = match fact {
+            Fact::Conflict(why) => (Topic::Conflict, keep_least(&mut self.conflict, why)),
+            Fact::Signalled(ranks) => (Topic::Signalled, self.signalled.absorb(&ranks)),
+            Fact::Departures(all) => (Topic::Departures, self.absorb_departures(all)),
+            Fact::Finisher(time, at) => (Topic::Finisher, self.absorb_finisher(time, at)),
+            Fact::Cause(cause) => (Topic::Cause, keep_least(&mut self.cause, cause)),
+            Fact::HoldLimits(all) => (Topic::HoldLimits, keep_highest(&mut self.hold_limits, &all)),
+            Fact::Holds(holds) => (Topic::Holds, self.absorb_holds(&holds)),
+            Fact::Stop(round) => (Topic::Stop, self.absorb_round(round)),
+            Fact::Joined(ranks) => (Topic::Joined, self.joined.absorb(&ranks)),
+            Fact::Finished(ranks) => (Topic::Finished, self.finished.absorb(&ranks)),
+            Fact::Heard(ranks) => (Topic::Heard, self.heard.absorb(&ranks)),
+            Fact::Told(ranks) => (Topic::Told, self.told.absorb(&ranks)),
+            Fact::Lost(ranks) => (Topic::Lost, self.lost.absorb(&ranks)),
+            Fact::Gone(ranks) => (Topic::Gone, self.gone.absorb(&ranks)),
+        };
+        if is_news {
+            self.changed |= topic.bit();
+        }
+    }
+
+    /// What is known on these topics, in their order.
+    pub fn facts(&self, topics: Topics) -> Vec<Fact> {
+        let mut facts = Vec::new();
+        let mut add = |topic: Topic, fact: &dyn Fn() -> Option<Fact>| {
+            if topics & topic.bit() != 0 {
+                facts.extend(fact());
+            }
+        };
+        let some = |ranks: &RankSet| (!ranks.is_empty()).then(|| ranks.clone());
+        add(Topic::Conflict, &|| {
+            self.conflict.clone().map(Fact::Conflict)
+        });
+        add(Topic::Signalled, &|| {
+            some(&self.signalled).map(Fact::Signalled)
+        });
+        add(Topic::Departures, &|| {
+            let all = || Fact::Departures(self.departures.values().cloned().collect());
+            self.has_departures().then(all)
+        });
+        add(Topic::Finisher, &|| {
+            let (time, position) = self.finisher.clone()?;
+            Some(Fact::Finisher(time, position))
+        });
+        add(Topic::Cause, &|| self.cause.clone().map(Fact::Cause));
+        add(Topic::HoldLimits, &|| {
+            (!self.hold_limits.is_empty()).then(|| Fact::HoldLimits(self.hold_limits.clone()))
+        });
+        add(Topic::Holds, &|| {
+            (!self.holds.counts.is_empty()).then(|| Fact::Holds(self.holds.clone()))
+        });
+        add(Topic::Stop, &|| self.stop.clone().map(Fact::Stop));
+        add(Topic::Joined, &|| some(&self.joined).map(Fact::Joined));
+        add(Topic::Finished, &|| {
+            some(&self.finished).map(Fact::Finished)
+        });
+        add(Topic::Heard, &|| some(&self.heard).map(Fact::Heard));
+        add(Topic::Told, &|| some(&self.told).map(Fact::Told));
+        add(Topic::Lost, &|| some(&self.lost).map(Fact::Lost));
+        add(Topic::Gone, &|| some(&self.gone).map(Fact::Gone));
+        facts
+    }
+
+    /// The topics with news since the last call.
+    pub fn take_changes(&mut self) -> Topics {
+        std::mem::take(&mut self.changed)
+    }
+
+    /// Why the ranks cannot share a lifeline.
+    pub fn conflict(&self) -> Option<&str> {
+        self.conflict.as_deref()
+    }
+
+    pub fn cause(&self) -> Option<&Cause> {
+        self.cause.as_ref()
+    }
+
+    /// Of the finished ranks, the first with the most collectives.
+    pub fn finisher(&self) -> Option<&Position> {
+        self.finisher.as_ref().map(|(_, position)| position)
+    }
+
+    pub fn stop(&self) -> Option<&StopRound> {
+        self.stop.as_ref()
+    }
+
+    pub fn joined(&self) -> &RankSet {
+        &self.joined
+    }
+
+    pub fn finished(&self) -> &RankSet {
+        &self.finished
+    }
+
+    /// Those that know of the failure. Any cause or hold of their own was posted before.
+    pub fn heard(&self) -> &RankSet {
+        &self.heard
+    }
+
+    /// Those that have printed the cause.
+    pub fn told(&self) -> &RankSet {
+        &self.told
+    }
+
+    /// Those that have left, or were lost.
+    pub fn gone(&self) -> &RankSet {
+        &self.gone
+    }
+
+    /// Those that ended with no goodbye.
+    pub fn lost(&self) -> &RankSet {
+        &self.lost
+    }
+
+    /// Those that were sent a signal to end.
+    pub fn signalled(&self) -> &RankSet {
+        &self.signalled
+    }
+
+    /// Of the ranks that have left `group`, the one that entered the fewest collectives.
+    pub fn departure(&self, group: &str) -> Option<&Departure> {
+        self.departures.get(&(group.len(), group.to_owned()))
+    }
+
+    pub fn has_departures(&self) -> bool {
+        !self.departures.is_empty()
+    }
+
+    /// Whether every rank that joined, and is still there, is among `ranks`.
+    pub fn all_present_are_in(&self, ranks: &RankSet) -> bool {
+        self.joined.without(&self.gone).without(ranks).is_empty()
+    }
+
+    /// Says that `rank` holds the exit for up to `limit_ms` from the failure, or no longer does.
+    pub fn set_hold(&mut self, rank: u32, limit_ms: Option<u64>) {
+        let count = key_of(&self.holds.counts, rank).unwrap_or(0);
+        let stated = key_of(&self.hold_limits, rank).filter(|limit| limit.count == count);
+        let count = count.saturating_add(match (count % 2 == 1, limit_ms) {
+            (false, None) => return,
+            (true, Some(_)) if stated.map(|limit| limit.ms) == limit_ms => return,
+            (true, Some(_)) => 2,
+            _ => 1,
+        });
+        if let Some(ms) = limit_ms {
+            let limit = HoldLimit { count, ms };
+            self.post(Fact::HoldLimits(vec![(limit, RankSet::of(rank))]));
+        }
+        self.post(Fact::Holds(Holds {
+            counts: vec![(count, RankSet::of(rank))],
+            longest_ms: limit_ms.unwrap_or(0),
+        }));
+    }
+
+    fn holding(&self) -> impl Iterator<Item = (u64, RankSet)> {
+        let odd = self.holds.counts.iter().filter(|(count, _)| count % 2 == 1);
+        odd.map(|(count, ranks)| (*count, ranks.without(&self.gone)))
+    }
+
+    /// The ranks that hold the exit.
+    pub fn holders(&self) -> RankSet {
+        let mut holders = RankSet::default();
+        for (_, ranks) in self.holding() {
+            holders.absorb(&ranks);
+        }
+        holders
+    }
+
+    /// The longest limit of the holds that these ranks have now.
+    pub fn longest_hold(&self, among: &RankSet) -> Option<Duration> {
+        let mut longest = None;
+        for (count, ranks) in self.holding() {
+            let mut unstated = ranks.among(among);
+            // A limit travels ahead of its count.
+            for (limit, ranks) in self.hold_limits.iter().filter(|(l, _)| l.count >= count) {
+                let rest = unstated.without(ranks);
+                longest = longest.max((rest != unstated).then_some(limit.ms));
+                unstated = rest;
+            }
+            // The first release neither states nor passes on a limit for each rank.
+            longest = longest.max((!unstated.is_empty()).then_some(self.holds.longest_ms));
+        }
+        longest.map(Duration::from_millis)
+    }
+
+    fn absorb_holds(&mut self, offered: &Holds) -> bool {
+        let is_longer = offered.longest_ms > self.holds.longest_ms;
+        self.holds.longest_ms = self.holds.longest_ms.max(offered.longest_ms);
+        keep_highest(&mut self.holds.counts, &offered.counts) | is_longer
+    }
+
+    fn absorb_departures(&mut self, offered: Vec<Departure>) -> bool {
+        let mut is_news = false;
+        for departure in offered {
+            let key = (departure.group.len(), departure.group.clone());
+            if self
+                .departures
+                .get(&key)
+                .is_none_or(|kept| departure < *kept)
+            {
+                self.departures.insert(key.clone(), departure);
+                let is_full = self.departures.len() > GROUP_LIMIT;
+                let dropped = is_full.then(|| self.departures.pop_last()).flatten();
+                is_news |= dropped.is_none_or(|(dropped, _)| dropped != key);
+            }
+        }
+        is_news
+    }
+
+    fn absorb_finisher(&mut self, time: u64, position: Position) -> bool {
+        let order = |time: u64, at: &Position| (Reverse(at.collectives), time, at.rank);
+        let is_news = self
+            .finisher
+            .as_ref()
+            .is_none_or(|(known, at)| order(time, &position) < order(*known, at));
+        if is_news {
+            self.finisher = Some((time, position));
+        }
+        is_news
+    }
+
+    fn absorb_round(&mut self, offered: StopRound) -> bool {
+        match &mut self.stop {
+            Some(round) if round.number > offered.number => false,
+            Some(round) if round.number == offered.number => {
+                let before = (round.highest, round.verdict);
+                round.highest = round.highest.max(offered.highest);
+                round.verdict = round.verdict.max(offered.verdict);
+                round.answered.absorb(&offered.answered)
+                    | (before != (round.highest, round.verdict))
+            }
+            older => {
+                *older = Some(offered);
+                true
+            }
+        }
+    }
+}
+
+/// A replica for this rank's guard, and one for each nearby guard number that it has heard of.
+#[derive(Clone, Debug, Default)]
+pub struct Replicas {
+    generation: u32,
+    own: Replica,
+    others: BTreeMap<u32, Replica>,
+}
+
+impl Replicas {
+    pub fn new(generation: u32) -> Self {
+        Self {
+            generation,
+            ..Self::default()
+        }
+    }
+
+    /// The number of this rank's guard.
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    pub fn own(&self) -> &Replica {
+        &self.own
+    }
+
+    pub fn own_mut(&mut self) -> &mut Replica {
+        &mut self.own
+    }
+
+    /// The earliest first.
+    pub fn others(&self) -> impl Iterator<Item = (u32, &Replica)> {
+        self.others
+            .iter()
+            .map(|(&number, replica)| (number, replica))
+    }
+
+    pub fn of(&self, generation: u32) -> Option<&Replica> {
+        if generation == self.generation {
+            Some(&self.own)
+        } else {
+            self.others.get(&generation)
+        }
+    }
+
+    /// That guard's replica, which is made if need be, unless its number is out of reach.
+    pub fn of_mut(&mut self, generation: u32) -> Option<&mut Replica> {
+        match generation.abs_diff(self.generation) {
+            0 => Some(&mut self.own),
+            1..=GENERATION_REACH => Some(self.others.entry(generation).or_default()),
+            _ => None,
+        }
+    }
+}
