@@ -59,7 +59,8 @@ def doctor(tmp_path, **variables):
     path = os.pathsep.join([str(tmp_path), os.path.dirname(unhang.__path__[0])])
     env = {"PYTHONPATH": path, "PATH": tmp_path, **variables}
     result = run([sys.executable, "-m", "unhang", "doctor"], env=env)
-    return result.returncode, dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
+    lines = [line for line in result.stdout.splitlines() if not line.startswith(" ")]
+    return result.returncode, dict(line.split(maxsplit=1) for line in lines)
 
 
 def test_the_doctor_says_what_it_finds(tmp_path):

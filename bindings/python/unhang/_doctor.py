@@ -16,6 +16,7 @@ import sys
 
 import unhang
 from unhang import _native
+from unhang._patches import table
 
 _TIME_LIMIT = 60
 
@@ -46,7 +47,8 @@ def main(argv: list[str]) -> int:
     argparse.ArgumentParser(
         prog="unhang doctor",
         description="Shows the version, the library's path, the rank and the variables that gave "
-        "it, and what is found of torch, MPI and CUDA. Run it under your launcher to check ranks.",
+        "it, what is found of torch, MPI and CUDA, and the functions that unhang changes. Run it "
+        "under your launcher to check ranks.",
     ).parse_args(argv)
     try:
         rank, status = _describe(unhang.rank()), 0
@@ -67,6 +69,7 @@ def main(argv: list[str]) -> int:
     }
     # One write, so that ranks which share a terminal do not mix their lines.
     report = "".join(f"{name:<10} {text}\n" for name, text in findings.items())
+    report += "".join(map(_describe_patch, table.rows()))
     sys.stdout.write(report.encode(errors="backslashreplace").decode())
     return status
 
@@ -76,6 +79,17 @@ def _describe(found: unhang.Rank) -> str:
     local = "unknown" if found.local_rank is None else found.local_rank
     source = f"from {found.source}" if found.source else "as no launcher's variables are set"
     return f"{found.rank} of {size}, local rank {local}, {source}"
+
+
+def _describe_patch(patch: table.Patch) -> str:
+    bounds = (("from", patch.since), ("before", patch.until))
+    releases = "".join(f" {word} {'.'.join(map(str, bound))}" for word, bound in bounds if bound)
+    return (
+        f"{'changes':<10} {patch.target.replace(':', '.')}{releases}"
+        f" (tested with {patch.package} {table.TESTED[patch.package]})\n"
+        f"{'':<12} {patch.reason}\n"
+        f"{'':<12} without it, {patch.lost}\n"
+    )
 
 
 def _describe_mpi() -> str:

@@ -1,4 +1,5 @@
-"""Changes to other packages' functions. Each is made when the program imports that package.
+"""Changes to other packages' functions. `table` lists them all, and `apply` makes them.
 
-It may import `_guard`, and never imports a package that it changes.
+Each is made when the program imports that package, which is never imported from here. The wrappers
+may import `_guard`; `table`, `apply` and `imports` need only the modules at the top of the package.
 """

@@ -12,8 +12,9 @@ from typing import Any
 
 from unhang._guard.errors import failed_status
 from unhang._guard.marks import protect
-from unhang._patches.imports import when_imported
-from unhang._patches.saves import DCP, Function, needs_other_ranks, protected, wrap
+from unhang._patches import table
+from unhang._patches.apply import wrap
+from unhang._patches.saves import Function, needs_other_ranks, protected
 
 _FOLLOWED = 75  # the exit status of a rank that is not the cause
 _POLL_SECONDS = 0.02
@@ -37,11 +38,8 @@ def _run_async(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         _writing.discard(threading.get_ident())
 
 
-def _note_writing(module: Any) -> None:
+def _note_writing(all_reduce: Function) -> Function:
     """A save plans with all ranks, and then writes inside this call."""
-    all_reduce: Any = getattr(vars(module).get("_DistWrapper"), "all_reduce", None)
-    if all_reduce is None:
-        return
 
     @functools.wraps(all_reduce)
     def noting(*args: Any, **kwargs: Any) -> Any:
@@ -49,7 +47,7 @@ def _note_writing(module: Any) -> None:
             _writing.add(threading.get_ident())
         return all_reduce(*args, **kwargs)
 
-    module._DistWrapper.all_reduce = noting
+    return noting
 
 
 def hold_exit_for_async_saves() -> None:
@@ -89,11 +87,10 @@ def _tracking(executor: Any) -> Any:
     return Tracking
 
 
-@functools.cache
 def track_async_saves() -> None:
-    for module in ("state_dict_saver", "_async_thread_executor", "_async_process_executor"):
-        wrap(f"{DCP}.{module}", "ThreadPoolExecutor", _tracking)
-    when_imported(f"{DCP}.utils", _note_writing)
+    for executor in (table.ASYNC_SAVE, table.ASYNC_THREAD, table.ASYNC_PROCESS):
+        wrap(executor, _tracking)
+    wrap(table.DCP_WRITE, _note_writing)
 
 
 def wait_for_async_saves() -> None:

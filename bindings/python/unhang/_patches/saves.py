@@ -1,10 +1,8 @@
-"""Makes the checkpoint writers of PyTorch and its neighbours protected sections.
-
-It imports none of them: each is wrapped when the program does.
-"""
+"""Makes the checkpoint writers of PyTorch and its neighbours protected sections."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import io
@@ -14,12 +12,18 @@ from collections.abc import Callable
 from typing import Any
 
 from unhang._guard.marks import protect
-from unhang._patches.imports import when_imported
+from unhang._patches import table
+from unhang._patches.apply import wrap
 
 Function = Callable[..., Any]
 
-DCP = "torch.distributed.checkpoint"
-_this_thread = threading.local()
+
+class _ThisThread(threading.local):
+    # The section that holds the exit for this thread's save.
+    holding: contextlib.ExitStack | None = None
+
+
+_this_thread = _ThisThread()
 
 
 def protected(function: Function, collective: bool = False) -> Function:
@@ -27,14 +31,15 @@ def protected(function: Function, collective: bool = False) -> Function:
 
     @functools.wraps(function)
     def save(*args: Any, **kwargs: Any) -> Any:
-        if getattr(_this_thread, "holding", False):
+        if _this_thread.holding is not None:
             return function(*args, **kwargs)
-        with protect(collective=collective):
-            _this_thread.holding = not collective
+        with contextlib.ExitStack() as section:
+            section.enter_context(protect(collective=collective))
             try:
+                _this_thread.holding = None if collective else section
                 return function(*args, **kwargs)
             finally:
-                _this_thread.holding = False
+                _this_thread.holding = None
 
     return save
 
@@ -55,6 +60,7 @@ def needs_other_ranks(arguments: dict[str, Any]) -> bool:
     distributed = sys.modules["torch.distributed"]
     return (
         not arguments.get("no_dist", False)
+        and distributed.is_available()
         and distributed.is_initialized()
         and distributed.get_world_size(arguments.get("process_group")) > 1
     )
@@ -71,25 +77,25 @@ def _distributed_save(function: Function) -> Function:
     return save
 
 
-def wrap(module_name: str, name: str, wrapper: Callable[[Any], Any]) -> None:
-    def replace(module: Any) -> None:
-        original = vars(module).get(name)
-        if original is None:
-            return
-        setattr(module, name, wrapper(original))
-        package = sys.modules.get(module_name.rpartition(".")[0])
-        if package is not None and vars(package).get(name) is original:
-            setattr(package, name, getattr(module, name))
+def _last_barrier(barrier: Function) -> Function:
+    """This rank's files are written by now, and a rank that has failed will never come."""
 
-    when_imported(module_name, replace)
+    @functools.wraps(barrier)
+    def wait(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        if (section := _this_thread.holding) is not None and getattr(wrapper, "use_dist", True):
+            section.close()
+            section.enter_context(protect(collective=True))
+        return barrier(wrapper, *args, **kwargs)
+
+    return wait
 
 
-@functools.cache
 def protect_saves() -> None:
-    wrap("torch.serialization", "save", _torch_save)
-    wrap(f"{DCP}.state_dict_saver", "_save_state_dict", _distributed_save)
-    wrap("safetensors.torch", "save_file", protected)
-    wrap("safetensors.numpy", "save_file", protected)
+    wrap(table.TORCH_SAVE, _torch_save)
+    wrap(table.DCP_SAVE, _distributed_save)
+    wrap(table.DCP_BARRIER, _last_barrier)
+    wrap(table.SAFETENSORS_TORCH, protected)
+    wrap(table.SAFETENSORS_NUMPY, protected)
     # Lightning serialises into memory, and writes the file itself.
-    wrap("lightning.fabric.utilities.cloud_io", "_atomic_save", protected)
-    wrap("lightning_fabric.utilities.cloud_io", "_atomic_save", protected)
+    wrap(table.LIGHTNING_SAVE, protected)
+    wrap(table.FABRIC_SAVE, protected)

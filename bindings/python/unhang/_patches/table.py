@@ -1,0 +1,142 @@
+"""Every foreign function that unhang wraps or replaces. Nothing is changed that is not here."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# The oldest and the newest release of each package that the tests run on. The rest is Python's.
+TESTED = {
+    "torch": "2.6 and 2.16",
+    "safetensors": "0.8",
+    "lightning": "2.6",
+    "lightning_fabric": "2.6",
+    "python": "3.10, 3.11 and 3.14",
+}
+
+
+class Patch(NamedTuple):
+    target: str
+    """Where it is defined, as "module:name" or "module:Class.name"."""
+    reason: str
+    lost: str
+    """What the user goes without if it cannot be made, as a clause."""
+    parameters: str = ""
+    """Those that the wrapper relies on: the first ones in order, then "*" and any others."""
+    since: tuple[int, ...] = ()
+    """The first release that is known to have it."""
+    until: tuple[int, ...] = ()
+    """The first release that is known not to have it, or not to need it."""
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+    @property
+    def package(self) -> str:
+        root = self.module.partition(".")[0]
+        return root if root in TESTED else "python"
+
+
+def rows() -> list[Patch]:
+    return [value for value in globals().values() if isinstance(value, Patch)]
+
+
+_C10D = "torch.distributed.distributed_c10d"
+_DCP = "torch.distributed.checkpoint"
+
+# ---- Any guard ----
+
+EXCEPTHOOK = Patch(
+    "sys:excepthook",
+    "fails an open guard when an error leaves the script, and prints the traceback once",
+    "an error outside `with` reaches the other ranks only at exit",
+)
+
+# ---- Checkpoints, under `unhang run` ----
+
+_PROTECTS = "makes the save a protected section"
+_CUT_SHORT = "a failure on another rank can cut this save short"
+
+TORCH_SAVE = Patch("torch.serialization:save", _PROTECTS, _CUT_SHORT, "obj f")
+SAFETENSORS_TORCH = Patch("safetensors.torch:save_file", _PROTECTS, _CUT_SHORT)
+SAFETENSORS_NUMPY = Patch("safetensors.numpy:save_file", _PROTECTS, _CUT_SHORT)
+LIGHTNING_SAVE = Patch("lightning.fabric.utilities.cloud_io:_atomic_save", _PROTECTS, _CUT_SHORT)
+FABRIC_SAVE = Patch("lightning_fabric.utilities.cloud_io:_atomic_save", _PROTECTS, _CUT_SHORT)
+DCP_SAVE = Patch(
+    f"{_DCP}.state_dict_saver:_save_state_dict", _PROTECTS, _CUT_SHORT, "* process_group no_dist"
+)
+DCP_BARRIER = Patch(
+    f"{_DCP}.utils:_DistWrapper.barrier",
+    "ends the section of a save without collectives before its last barrier",
+    "a failed job waits for such a save until UNHANG_PROTECT runs out",
+    since=(2, 9),
+)
+
+# ---- async_save, under `unhang run` and torch's guard ----
+
+_FOLLOWS = "follows each async_save, to wait for it and to print an error that nobody reads"
+_UNSEEN = "a destroy or a failure can cut an async_save short, and its error can go unseen"
+
+ASYNC_SAVE = Patch(f"{_DCP}.state_dict_saver:ThreadPoolExecutor", _FOLLOWS, _UNSEEN, until=(2, 7))
+ASYNC_THREAD = Patch(
+    f"{_DCP}._async_thread_executor:ThreadPoolExecutor", _FOLLOWS, _UNSEEN, since=(2, 7)
+)
+ASYNC_PROCESS = Patch(
+    f"{_DCP}._async_process_executor:ThreadPoolExecutor", _FOLLOWS, _UNSEEN, since=(2, 7)
+)
+DCP_WRITE = Patch(
+    f"{_DCP}.utils:_DistWrapper.all_reduce",
+    "tells when an async_save is past its planning",
+    "an error on one rank cuts an async_save short",
+)
+
+# ---- Process groups and child processes, under `unhang run` ----
+
+INIT_GROUP = Patch(
+    f"{_C10D}:init_process_group",
+    "connects the ranks through the new group's store",
+    "no rank hears of another's failure",
+)
+DESTROY_GROUP = Patch(
+    f"{_C10D}:destroy_process_group",
+    "waits for any async_save, and keeps a `finally` from blocking with an error in flight",
+    "a destroy in `finally` can hang and hide the error",
+    "group",
+)
+DEFAULT_GROUP = Patch(
+    f"{_C10D}:_World.default_pg",
+    "hides the default group while its destroy goes on in the background",
+    "a script that recovers from an error may still see the old group",
+)
+_RANKS_UNGUARDED = "ranks that the script starts this way have no guard"
+PROCESS_BOOTSTRAP = Patch(
+    "multiprocessing.process:BaseProcess._bootstrap",
+    "ends a child's guard as its function ended",
+    _RANKS_UNGUARDED,
+    "self",
+)
+SPAWN_DATA = Patch(
+    "multiprocessing.spawn:get_preparation_data",
+    "makes these changes in a spawned child too",
+    _RANKS_UNGUARDED,
+)
+POPEN = Patch(
+    "subprocess:Popen.__init__",
+    "runs a rank that the script starts under `unhang run` too",
+    _RANKS_UNGUARDED,
+    "self args * env executable shell cwd",
+)
+_SAYS_GOODBYE = "first tells the other ranks that this one has finished"
+_LOOKS_LOST = "a rank that leaves this way is taken for lost"
+OS_EXIT = Patch("os:_exit", _SAYS_GOODBYE, _LOOKS_LOST)
+OS_EXECV = Patch("os:execv", _SAYS_GOODBYE, _LOOKS_LOST)
+OS_EXECVE = Patch("os:execve", _SAYS_GOODBYE, _LOOKS_LOST)
+
+# ---- Whenever one of torch's functions is wrapped ----
+
+DYNAMO_SKIP = Patch(
+    "torch._dynamo.trace_rules:add",
+    "adds unhang's wrappers to the code that torch.compile does not trace",
+    "compiled code that calls a wrapped function gets a warning",
+    "import_name",
+)
