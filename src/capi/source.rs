@@ -10,8 +10,7 @@ use super::queue::{Item, releaser};
 use super::status::{UNHANG_CLOSED, UNHANG_OK, unhang_status};
 use crate::Result;
 use crate::prefetch::{Reader, Source};
-use crate::registry::ThreadHooks;
-use crate::registry::current::Hooks;
+use crate::sync::hooks::{Hooks, ThreadHooks};
 
 /// Runs first on a new thread. It returns `UNHANG_OK`, or fails with `unhang_set_error`.
 pub type unhang_start_fn =

@@ -3,18 +3,11 @@
 
 use std::sync::{Arc, PoisonError};
 
+use super::buffer::{Buffer, Transfer};
 use super::context::Stream;
-use super::lane::Lane;
 use super::ring::Lease;
 use crate::sync::{Mutex, lock};
 use crate::{Result, Status};
-
-/// A lane whose copy has been started.
-pub(super) struct Cargo {
-    pub(super) lane: Lane,
-    pub(super) bytes: usize,
-    pub(super) tag: u64,
-}
 
 /// A batch in device memory. It stays valid until the last clone is dropped, whatever the feed does.
 #[derive(Clone)]
@@ -30,17 +23,17 @@ struct Inner {
 
 struct Usage {
     /// Taken only by the drop.
-    lane: Option<Lane>,
+    buffer: Option<Buffer>,
     /// Whether the ring counts this batch among those that the consumer holds.
     is_held: bool,
 }
 
 impl Batch {
-    pub(super) fn new(lease: Lease, cargo: Cargo, is_held: bool) -> Self {
-        let Cargo { lane, bytes, tag } = cargo;
-        let address = lease.memory.device(lane.index);
+    pub(super) fn new(lease: Lease, transfer: Transfer, is_held: bool) -> Self {
+        let Transfer { buffer, bytes, tag } = transfer;
+        let address = lease.memory.device(buffer.index);
         let usage = Mutex::new(Usage {
-            lane: Some(lane),
+            buffer: Some(buffer),
             is_held,
         });
         Self(Arc::new(Inner {
@@ -68,8 +61,8 @@ impl Batch {
         let lease = &self.0.lease;
         lease.origin.check()?;
         let mut usage = lock(&self.0.usage);
-        let lane = usage.lane.as_mut().expect("a live batch has its lane");
-        match lane.add_reader(&lease.memory, stream) {
+        let buffer = usage.buffer.as_mut().expect("a live batch has its buffer");
+        match buffer.add_reader(&lease.memory, stream) {
             Err(error) if error.status() == Status::Invalid => return Err(error),
             result => lease.or_break(result)?,
         }
@@ -84,11 +77,11 @@ impl Drop for Inner {
     fn drop(&mut self) {
         let usage = self.usage.get_mut().unwrap_or_else(PoisonError::into_inner);
         if !self.lease.origin.is_inherited()
-            && let Some(lane) = usage.lane.take()
+            && let Some(buffer) = usage.buffer.take()
         {
-            // A failure ends the feed before the lane is back, so it is never reused without its marks.
-            let _ = self.lease.or_break(lane.release(&self.lease.memory));
-            self.lease.recycle(lane, usage.is_held);
+            // A failure ends the feed before the buffer is back, so it is never reused unmarked.
+            let _ = self.lease.or_break(buffer.release(&self.lease.memory));
+            self.lease.recycle(buffer, usage.is_held);
         }
     }
 }

@@ -11,7 +11,7 @@ use cudarc::driver::sys::{
 };
 
 use super::driver::{Code, Driver};
-use super::exit::Pass;
+use super::exit::DriverCall;
 use crate::{Error, Result};
 
 /// A CUDA stream that somebody else owns.
@@ -19,7 +19,7 @@ use crate::{Error, Result};
 pub struct Stream(pub(super) CUstream);
 
 #[derive(Clone, Copy)]
-pub(super) struct Event(pub(super) CUevent);
+pub(super) struct CudaEvent(pub(super) CUevent);
 
 /// One reference to a primary context. It is given up only by [`Context::release`].
 pub(super) struct Context {
@@ -33,7 +33,7 @@ unsafe impl Send for Stream {}
 // SAFETY: as above.
 unsafe impl Sync for Stream {}
 // SAFETY: as above.
-unsafe impl Send for Event {}
+unsafe impl Send for CudaEvent {}
 // SAFETY: as above.
 unsafe impl Send for Context {}
 // SAFETY: as above.
@@ -60,7 +60,7 @@ impl Stream {
 
 impl Context {
     pub(super) fn retain(driver: &'static Driver, ordinal: i32) -> Result<Self> {
-        let _pass = Pass::ask()?;
+        let _call = DriverCall::begin()?;
         let (mut device, mut handle) = (0, null_mut());
         // SAFETY: a valid out pointer.
         let found = unsafe { (driver.cuDeviceGet)(&mut device, ordinal) };
@@ -84,14 +84,14 @@ impl Context {
     /// # Safety
     /// This is the last use of the context, and of all that was made in it.
     pub(super) unsafe fn release(&self) -> Result<()> {
-        let _pass = Pass::ask()?;
+        let _call = DriverCall::begin()?;
         // SAFETY: it matches the retain, by the caller's promise.
         let code = unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
         self.driver.check("releasing the context", code)
     }
 
     pub(super) fn enter(&self) -> Result<Current> {
-        let (driver, pass) = (self.driver, Pass::ask()?);
+        let (driver, call) = (self.driver, DriverCall::begin()?);
         // SAFETY: the context is retained.
         driver.check("entering the context", unsafe {
             (driver.cuCtxPushCurrent_v2)(self.handle)
@@ -104,7 +104,7 @@ impl Context {
         Ok(Current {
             driver,
             capture_mode,
-            _pass: pass,
+            _call: call,
             _this_thread: PhantomData,
         })
     }
@@ -116,7 +116,7 @@ impl Context {
 pub(super) struct Current {
     pub(super) driver: &'static Driver,
     capture_mode: Option<c_uint>,
-    _pass: Pass,
+    _call: DriverCall,
     _this_thread: PhantomData<*const ()>,
 }
 
@@ -136,7 +136,7 @@ impl Current {
             .map(|()| Stream(stream))
     }
 
-    pub(super) fn new_event(&self) -> Result<Event> {
+    pub(super) fn new_event(&self) -> Result<CudaEvent> {
         let mut event = null_mut();
         // SAFETY: a valid out pointer.
         let code = unsafe {
@@ -147,10 +147,10 @@ impl Current {
         };
         self.driver
             .check("making an event", code)
-            .map(|()| Event(event))
+            .map(|()| CudaEvent(event))
     }
 
-    pub(super) fn record(&self, event: Event, stream: Stream) -> Result<()> {
+    pub(super) fn record(&self, event: CudaEvent, stream: Stream) -> Result<()> {
         // SAFETY: the type's rule.
         let code = unsafe { (self.driver.cuEventRecord)(event.0, stream.0) };
         self.driver.check(
@@ -160,7 +160,7 @@ impl Current {
     }
 
     /// As [`Current::record`] on a user's stream. An event inside a graph would order nothing.
-    pub(super) fn record_outside_capture(&self, event: Event, stream: Stream) -> Result<()> {
+    pub(super) fn record_outside_capture(&self, event: CudaEvent, stream: Stream) -> Result<()> {
         const NOT_CAPTURING: c_uint =
             CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as c_uint;
         let mut status = NOT_CAPTURING;
@@ -180,14 +180,14 @@ impl Current {
     }
 
     /// Makes later work on `stream` wait for what `event` holds now. Recording it again changes nothing.
-    pub(super) fn order(&self, stream: Stream, event: Event) -> Result<()> {
+    pub(super) fn order(&self, stream: Stream, event: CudaEvent) -> Result<()> {
         // SAFETY: the type's rule.
         let code = unsafe { (self.driver.cuStreamWaitEvent)(stream.0, event.0, 0) };
         self.driver.check("making a stream wait for an event", code)
     }
 
     /// An event that was never recorded is done.
-    pub(super) fn is_done(&self, event: Event) -> Result<bool> {
+    pub(super) fn is_done(&self, event: CudaEvent) -> Result<bool> {
         // SAFETY: the type's rule.
         self.readiness(unsafe { (self.driver.cuEventQuery)(event.0) })
     }

@@ -13,46 +13,46 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 // SeqCst: each side writes its own field and then reads the other's, and one of them must see it.
 #[derive(Default)]
-struct Gate {
+struct DriverCalls {
     is_watching: AtomicBool,
     closed: AtomicBool,
     inside: AtomicUsize,
 }
 
-static GATE: PerProcess<Gate> = PerProcess::new();
+static DRIVER_CALLS: PerProcess<DriverCalls> = PerProcess::new();
 
 /// Call it once a context exists: exit handlers run in reverse, so this one precedes the driver's.
 pub(super) fn watch() {
-    if !GATE.get().is_watching.swap(true, SeqCst) {
-        crate::os::at_exit::register(close_gate);
+    if !DRIVER_CALLS.get().is_watching.swap(true, SeqCst) {
+        crate::os::at_exit::register(refuse_calls);
     }
 }
 
-extern "C" fn close_gate() {
-    let gate = GATE.get();
-    gate.closed.store(true, SeqCst);
+extern "C" fn refuse_calls() {
+    let calls = DRIVER_CALLS.get();
+    calls.closed.store(true, SeqCst);
     let deadline = Deadline::after(PATIENCE);
-    while gate.inside.load(SeqCst) > 0 && !deadline.has_passed() {
+    while calls.inside.load(SeqCst) > 0 && !deadline.has_passed() {
         std::thread::sleep(Duration::from_millis(1));
     }
 }
 
 /// Holds up the exit, briefly, while its holder is in the driver.
-pub(super) struct Pass(&'static Gate);
+pub(super) struct DriverCall(&'static DriverCalls);
 
-impl Pass {
+impl DriverCall {
     /// Gives `Cancelled` if the process is exiting.
-    pub(super) fn ask() -> Result<Self> {
-        let pass = Self(GATE.get());
-        pass.0.inside.fetch_add(1, SeqCst);
-        if pass.0.closed.load(SeqCst) {
+    pub(super) fn begin() -> Result<Self> {
+        let call = Self(DRIVER_CALLS.get());
+        call.0.inside.fetch_add(1, SeqCst);
+        if call.0.closed.load(SeqCst) {
             return Err(EXITING);
         }
-        Ok(pass)
+        Ok(call)
     }
 }
 
-impl Drop for Pass {
+impl Drop for DriverCall {
     fn drop(&mut self) {
         self.0.inside.fetch_sub(1, SeqCst);
     }

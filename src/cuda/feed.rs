@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::batch::Batch;
+use super::buffer::Buffer;
 use super::context::Context;
 use super::driver::Driver;
-use super::lane::Lane;
 use super::memory::{Layout, Memory};
 use super::ring::Ring;
 use super::slot::Slot;
@@ -39,7 +39,7 @@ impl Default for FeedOptions {
 /// A fixed ring of pinned slots and device buffers on one GPU. Dropping it cancels it.
 pub struct Feed {
     ring: Arc<Ring>,
-    keeper: Thread,
+    cleaner: Thread,
     /// Its line of the census at birth, as the listing goes with the memory.
     listed: (Stats, Instant),
 }
@@ -51,17 +51,17 @@ impl Feed {
         let mut memory = Memory::empty(Context::retain(Driver::get()?, device)?, layout);
         let allocated = memory.allocate();
         super::exit::watch();
-        let lanes = allocated
+        let buffers = allocated
             .iter()
             .flatten()
             .enumerate()
-            .map(|(index, &copied)| Lane::new(index, copied));
-        let ring = Arc::new(Ring::new(options.name.clone(), memory, lanes.collect()));
+            .map(|(index, &copied)| Buffer::new(index, copied));
+        let ring = Arc::new(Ring::new(options.name.clone(), memory, buffers.collect()));
 
         let listing = Listing::new(Kind::Feed, &options.name, ring.clone());
         let listed = (listing.stats()?, Instant::now());
         let kept = ring.clone();
-        let keeper = Thread::spawn(&format!("{}-free", listed.0.name), move || {
+        let cleaner = Thread::spawn(&format!("{}-free", listed.0.name), move || {
             kept.free_when_finished();
             // From here on only the thread is listed, and waits for all threads must include it.
             if let Some(this) = crate::registry::current::thread() {
@@ -69,20 +69,20 @@ impl Feed {
             }
             drop(listing);
         });
-        let keeper = keeper.inspect_err(|refusal| {
+        let cleaner = cleaner.inspect_err(|refusal| {
             ring.end(&Error::failed(refusal.message()));
             ring.free_when_finished();
         })?;
-        ring.keeper.get_or_init(|| keeper.clone());
+        ring.cleaner.get_or_init(|| cleaner.clone());
 
         if let Err(error) = allocated {
             ring.end(&Error::failed(error.message()));
-            keeper.join(Deadline::after(STOP_TIMEOUT));
+            cleaner.join(Deadline::after(STOP_TIMEOUT));
             return Err(error);
         }
         Ok(Self {
             ring,
-            keeper,
+            cleaner,
             listed,
         })
     }
@@ -93,20 +93,20 @@ impl Feed {
 
     /// Waits for a slot to fill.
     pub fn acquire(&self, timeout: Duration) -> Result<Slot> {
-        let (lease, lane) = self
+        let (lease, buffer) = self
             .ring()?
             .acquire(Deadline::after(timeout))
             .map_err(exit::deliver)?;
-        Ok(Slot::new(lease, lane))
+        Ok(Slot::new(lease, buffer))
     }
 
     /// Waits for the oldest submitted batch, but not for its copy.
     pub fn next(&self, timeout: Duration) -> Result<Batch> {
-        let (lease, cargo) = self
+        let (lease, transfer) = self
             .ring()?
             .next(Deadline::after(timeout))
             .map_err(exit::deliver)?;
-        Ok(Batch::new(lease, cargo, true))
+        Ok(Batch::new(lease, transfer, true))
     }
 
     /// How many batches the consumer has taken or used, and not dropped.
@@ -144,7 +144,7 @@ impl Feed {
     /// GPU has finished with them.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         self.ring()?;
-        match self.keeper.join(Deadline::after(timeout)) {
+        match self.cleaner.join(Deadline::after(timeout)) {
             true => Ok(()),
             false => Err(Error::fixed(
                 Status::Timeout,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUdeviceptr};
 
-use super::context::{Context, Current, Event, Stream};
+use super::context::{Context, CudaEvent, Current, Stream};
 use crate::sync::{Mutex, lock};
 use crate::{Error, Result, Status};
 
@@ -59,12 +59,12 @@ pub(super) struct Memory {
     pub(super) context: Context,
     pub(super) layout: Layout,
     stream: Option<Stream>,
-    events: Mutex<Vec<Event>>,
+    events: Mutex<Vec<CudaEvent>>,
     host: *mut u8,
     device: CUdeviceptr,
 }
 
-// SAFETY: `host` is only an address here. Each part of it has one writer: the holder of its lane.
+// SAFETY: `host` is only an address here. Each part of it has one writer: its buffer's holder.
 unsafe impl Send for Memory {}
 // SAFETY: as above.
 unsafe impl Sync for Memory {}
@@ -82,7 +82,7 @@ impl Memory {
     }
 
     /// Gives an event for each slot. After a failure, [`Memory::free`] frees what there is.
-    pub(super) fn allocate(&mut self) -> Result<Vec<Event>> {
+    pub(super) fn allocate(&mut self) -> Result<Vec<CudaEvent>> {
         let current = self.context.enter()?;
         let (driver, bytes) = (current.driver, self.layout.device_bytes());
         self.stream = Some(current.new_stream()?);
@@ -113,7 +113,7 @@ impl Memory {
     }
 
     /// An event that lives until the memory is freed, and that the freeing waits for.
-    pub(super) fn new_event(&self, current: &Current) -> Result<Event> {
+    pub(super) fn new_event(&self, current: &Current) -> Result<CudaEvent> {
         let event = current.new_event()?;
         lock(&self.events).push(event);
         Ok(event)
@@ -130,7 +130,7 @@ impl Memory {
 
     pub(super) fn stream(&self) -> Stream {
         self.stream
-            .expect("lanes exist only after allocate has succeeded")
+            .expect("buffers exist only after allocate has succeeded")
     }
 
     pub(super) fn host(&self, slot: usize) -> *mut u8 {
@@ -173,7 +173,7 @@ impl Memory {
         }
     }
 
-    fn is_idle(&self, events: &[Event]) -> Result<bool> {
+    fn is_idle(&self, events: &[CudaEvent]) -> Result<bool> {
         let current = self.context.enter()?;
         for &event in events {
             if !current.is_done(event)? {
@@ -189,7 +189,7 @@ impl Memory {
     ///
     /// The pinned block goes first. Its free waits for every running kernel, and so also for a
     /// reader whose stream was capturing, and could not be marked, when it let go of its batch.
-    unsafe fn destroy(&self, events: &[Event]) -> Result<()> {
+    unsafe fn destroy(&self, events: &[CudaEvent]) -> Result<()> {
         let current = self.context.enter()?;
         let driver = current.driver;
         let mut codes = Vec::new();

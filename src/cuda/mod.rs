@@ -1,12 +1,14 @@
 //! The CUDA feed: a fixed ring of pinned slots and device buffers, whose copies overlap the trainer's
 //! kernels. No slot is reused, and no memory freed, while a copy or a kernel can still touch it.
+//!
+//! It may import `registry`, `sync` and `os`.
 
 mod batch;
+mod buffer;
 mod context;
 mod driver;
 mod exit;
 mod feed;
-mod lane;
 mod memory;
 mod ring;
 mod slot;

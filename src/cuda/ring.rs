@@ -6,8 +6,7 @@ use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::batch::Cargo;
-use super::lane::Lane;
+use super::buffer::{Buffer, Transfer};
 use super::memory::{Memory, pause_after};
 use crate::os::fork::Origin;
 use crate::os::output;
@@ -23,23 +22,23 @@ const STARVED_AFTER: Duration = Duration::from_secs(5);
 pub(super) struct Ring {
     pub(super) origin: Origin,
     pub(super) memory: Memory,
-    pub(super) keeper: OnceLock<Thread>,
+    pub(super) cleaner: OnceLock<Thread>,
     name: String,
-    books: Mutex<Books>,
+    state: Mutex<RingState>,
     /// Keeps one batch's wait, copy and event together on the stream.
     sending: Mutex<()>,
-    // Each is notified with `books` unlocked.
-    lane_returned: Event,
+    // Each is notified with `state` unlocked.
+    buffer_returned: Event,
     batch_queued: Event,
     ended: Event,
     finished: Event,
 }
 
 #[derive(Default)]
-struct Books {
+struct RingState {
     /// The one that came back first is in front, as the GPU will be done with it first.
-    lanes: VecDeque<Lane>,
-    queue: VecDeque<Cargo>,
+    buffers: VecDeque<Buffer>,
+    queue: VecDeque<Transfer>,
     /// What waits give from now on. The consumer gets the queue first.
     end: Option<Error>,
     leases: usize,
@@ -51,7 +50,7 @@ struct Books {
     is_freed: bool,
 }
 
-impl Books {
+impl RingState {
     /// Once true it stays so: only an open feed or a queued batch gives a first lease.
     fn is_finished(&self) -> bool {
         self.end.is_some() && self.queue.is_empty() && self.leases == 0
@@ -66,66 +65,66 @@ impl Books {
 pub(super) struct Lease(Arc<Ring>);
 
 impl Ring {
-    pub(super) fn new(name: String, memory: Memory, lanes: VecDeque<Lane>) -> Self {
+    pub(super) fn new(name: String, memory: Memory, buffers: VecDeque<Buffer>) -> Self {
         Self {
             origin: Origin::current(),
             memory,
-            keeper: OnceLock::new(),
+            cleaner: OnceLock::new(),
             name,
-            books: Mutex::new(Books {
-                lanes,
-                ..Books::default()
+            state: Mutex::new(RingState {
+                buffers,
+                ..RingState::default()
             }),
             sending: Mutex::new(()),
-            lane_returned: Event::default(),
+            buffer_returned: Event::default(),
             batch_queued: Event::default(),
             ended: Event::default(),
             finished: Event::default(),
         }
     }
 
-    /// Waits for a lane whose pinned slot no copy reads any more.
-    pub(super) fn acquire(self: &Arc<Self>, deadline: Deadline) -> Result<(Lease, Lane)> {
-        let (lease, lane) = loop {
-            let mut books = lock(&self.books);
-            books.check_open()?;
-            if let Some(lane) = books.lanes.pop_front() {
-                break (self.lease(&mut books), lane);
+    /// Waits for a buffer whose pinned slot no copy reads any more.
+    pub(super) fn acquire(self: &Arc<Self>, deadline: Deadline) -> Result<(Lease, Buffer)> {
+        let (lease, buffer) = loop {
+            let mut state = lock(&self.state);
+            state.check_open()?;
+            if let Some(buffer) = state.buffers.pop_front() {
+                break (self.lease(&mut state), buffer);
             }
-            drop(books);
-            if !self.lane_returned.sleep(deadline, || {
-                self.is(|books| books.end.is_some() || !books.lanes.is_empty())
+            drop(state);
+            if !self.buffer_returned.sleep(deadline, || {
+                self.is(|state| state.end.is_some() || !state.buffers.is_empty())
             }) {
                 return Err(TIMEOUT);
             }
         };
         let started = Instant::now();
-        while !self.or_break(lane.is_writable(&self.memory))? {
+        while !self.or_break(buffer.is_writable(&self.memory))? {
             if deadline.has_passed() {
-                self.put_back(lane);
+                self.put_back(buffer);
                 return Err(TIMEOUT);
             }
             let next_look = deadline.min(Deadline::after(pause_after(started.elapsed())));
             self.ended
-                .sleep(next_look, || self.is(|books| books.end.is_some()));
-            lock(&self.books).check_open()?;
+                .sleep(next_look, || self.is(|state| state.end.is_some()));
+            lock(&self.state).check_open()?;
         }
-        Ok((lease, lane))
+        Ok((lease, buffer))
     }
 
-    pub(super) fn next(self: &Arc<Self>, deadline: Deadline) -> Result<(Lease, Cargo)> {
+    pub(super) fn next(self: &Arc<Self>, deadline: Deadline) -> Result<(Lease, Transfer)> {
         loop {
-            let mut books = lock(&self.books);
-            if let Some(cargo) = books.queue.pop_front() {
-                books.held += 1;
-                books.consumed += 1;
-                return Ok((self.lease(&mut books), cargo));
+            let mut state = lock(&self.state);
+            if let Some(transfer) = state.queue.pop_front() {
+                state.held += 1;
+                state.consumed += 1;
+                return Ok((self.lease(&mut state), transfer));
             }
-            books.check_open()?;
-            drop(books);
+            state.check_open()?;
+            drop(state);
             let next_look = deadline.min(Deadline::after(STARVED_AFTER));
             self.warn_if_starved();
-            let is_ready = || self.is(|books| books.end.is_some() || !books.queue.is_empty());
+            let is_ready = || self.is(|state| state.end.is_some() || !state.queue.is_empty());
             if !self.batch_queued.sleep(next_look, is_ready) && deadline.has_passed() {
                 return Err(TIMEOUT);
             }
@@ -134,16 +133,16 @@ impl Ring {
 
     /// Only a warning, as another thread may be about to let go of a batch.
     fn warn_if_starved(&self) {
-        let (mut books, slots) = (lock(&self.books), self.memory.layout.slots);
-        if books.held == slots
-            && books
+        let (mut state, slots) = (lock(&self.state), self.memory.layout.slots);
+        if state.held == slots
+            && state
                 .starved_since
                 .get_or_insert_with(Instant::now)
                 .elapsed()
                 >= STARVED_AFTER
-            && !std::mem::replace(&mut books.has_warned, true)
+            && !std::mem::replace(&mut state.has_warned, true)
         {
-            drop(books);
+            drop(state);
             output::warn(&format!(
                 "feed {:?} can give no batch while all of its {slots} are held; copy the ones that you keep, or give it more slots",
                 self.name
@@ -151,70 +150,70 @@ impl Ring {
         }
     }
 
-    fn is(&self, condition: impl FnOnce(&Books) -> bool) -> bool {
-        condition(&lock(&self.books))
+    fn is(&self, condition: impl FnOnce(&RingState) -> bool) -> bool {
+        condition(&lock(&self.state))
     }
 
-    fn lease(self: &Arc<Self>, books: &mut Books) -> Lease {
-        books.leases += 1;
+    fn lease(self: &Arc<Self>, state: &mut RingState) -> Lease {
+        state.leases += 1;
         Lease(self.clone())
     }
 
     pub(super) fn held(&self) -> usize {
-        lock(&self.books).held
+        lock(&self.state).held
     }
 
     pub(super) fn count_held(&self) {
-        let mut books = lock(&self.books);
-        books.held += 1;
-        books.consumed += 1;
+        let mut state = lock(&self.state);
+        state.held += 1;
+        state.consumed += 1;
     }
 
-    pub(super) fn enqueue(&self, cargo: Cargo) -> Result<()> {
-        let mut books = lock(&self.books);
-        books.check_open()?;
-        books.queue.push_back(cargo);
-        drop(books);
+    pub(super) fn enqueue(&self, transfer: Transfer) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.check_open()?;
+        state.queue.push_back(transfer);
+        drop(state);
         self.batch_queued.notify_all();
         Ok(())
     }
 
-    /// Takes back a lane that was not sent.
-    pub(super) fn put_back(&self, lane: Lane) {
-        lock(&self.books).lanes.push_front(lane);
-        self.lane_returned.notify_all();
+    /// Takes back a buffer that was not sent.
+    pub(super) fn put_back(&self, buffer: Buffer) {
+        lock(&self.state).buffers.push_front(buffer);
+        self.buffer_returned.notify_all();
     }
 
-    /// Takes back the lane of a batch.
-    pub(super) fn recycle(&self, lane: Lane, was_held: bool) {
-        let mut books = lock(&self.books);
-        books.lanes.push_back(lane);
-        books.held -= usize::from(was_held);
-        books.starved_since = None;
-        drop(books);
-        self.lane_returned.notify_all();
+    /// Takes back the buffer of a batch.
+    pub(super) fn recycle(&self, buffer: Buffer, was_held: bool) {
+        let mut state = lock(&self.state);
+        state.buffers.push_back(buffer);
+        state.held -= usize::from(was_held);
+        state.starved_since = None;
+        drop(state);
+        self.buffer_returned.notify_all();
     }
 
     /// Ends the feed after what is queued. Gives the earlier end, if there was one.
     pub(super) fn end(&self, reason: &Error) -> Option<Error> {
-        let mut books = lock(&self.books);
-        let earlier = books.end.clone();
-        books.end.get_or_insert_with(|| reason.clone());
-        drop(books);
+        let mut state = lock(&self.state);
+        let earlier = state.end.clone();
+        state.end.get_or_insert_with(|| reason.clone());
+        drop(state);
         self.wake_all();
         earlier
     }
 
     /// Ends the feed now. This replaces only a clean end, so the first failure is kept.
     pub(super) fn stop(&self, reason: &Error) {
-        let mut books = lock(&self.books);
-        let was_whole = books.queue.is_empty() && reason.status() == Status::Cancelled;
-        match &books.end {
+        let mut state = lock(&self.state);
+        let was_whole = state.queue.is_empty() && reason.status() == Status::Cancelled;
+        match &state.end {
             Some(end) if end.status() != Status::Closed || was_whole => {}
-            _ => books.end = Some(reason.clone()),
+            _ => state.end = Some(reason.clone()),
         }
-        books.queue.clear();
-        drop(books);
+        state.queue.clear();
+        drop(state);
         self.wake_all();
     }
 
@@ -232,19 +231,19 @@ impl Ring {
 
     /// Lets go of the user's exception object, which must not wait for the ring's last holder.
     pub(super) fn forget_detail(&self) {
-        let mut books = lock(&self.books);
-        let plain = books
+        let mut state = lock(&self.state);
+        let plain = state
             .end
             .as_ref()
             .map(|end| Error::new(end.status(), end.message()));
-        let with_detail = std::mem::replace(&mut books.end, plain);
-        drop(books);
+        let with_detail = std::mem::replace(&mut state.end, plain);
+        drop(state);
         drop(with_detail);
     }
 
     fn wake_all(&self) {
         for event in [
-            &self.lane_returned,
+            &self.buffer_returned,
             &self.batch_queued,
             &self.ended,
             &self.finished,
@@ -256,16 +255,16 @@ impl Ring {
     /// The work of the feed's own thread, as the driver's frees wait for every running kernel.
     pub(super) fn free_when_finished(&self) {
         self.finished
-            .sleep(Deadline::Never, || self.is(Books::is_finished));
+            .sleep(Deadline::Never, || self.is(RingState::is_finished));
         // SAFETY: only a lease gives the use of the memory, and there will never be another.
         let freed = unsafe { self.memory.free() };
-        let mut books = lock(&self.books);
-        books.is_freed = true;
-        let has_failed = books
+        let mut state = lock(&self.state);
+        state.is_freed = true;
+        let has_failed = state
             .end
             .as_ref()
             .is_some_and(|end| end.status() == Status::Failed);
-        drop(books);
+        drop(state);
         // A broken context refuses every call, and that has been reported.
         if let (Err(error), false) = (freed, has_failed) {
             output::warn(&format!("feed {:?}: {error}", self.name));
@@ -275,25 +274,25 @@ impl Ring {
 
 impl Listed for Ring {
     fn describe(&self, stats: &mut Stats) {
-        stats.producer_wait = self.lane_returned.waited() + self.ended.waited();
+        stats.producer_wait = self.buffer_returned.waited() + self.ended.waited();
         stats.consumer_wait = self.batch_queued.waited();
-        let books = lock(&self.books);
-        stats.state = match books.end.as_ref().map(Error::status) {
-            _ if self.keeper.get().is_some_and(Thread::is_stuck) => State::Stuck,
+        let state = lock(&self.state);
+        stats.state = match state.end.as_ref().map(Error::status) {
+            _ if self.cleaner.get().is_some_and(Thread::is_stuck) => State::Stuck,
             None => State::Running,
             Some(Status::Closed) => State::Closed,
             Some(Status::Cancelled) => State::Cancelled,
             Some(_) => State::Failed,
         };
         stats.capacity = self.memory.layout.slots as u64;
-        stats.queued = books.queue.len() as u64;
-        (stats.produced, stats.consumed) = (books.produced, books.consumed);
-        (stats.pinned_bytes, stats.device_bytes) = if books.is_freed {
+        stats.queued = state.queue.len() as u64;
+        (stats.produced, stats.consumed) = (state.produced, state.consumed);
+        (stats.pinned_bytes, stats.device_bytes) = if state.is_freed {
             (0, 0)
         } else {
             self.memory.bytes()
         };
-        stats.threads = (!books.is_freed).into();
+        stats.threads = (!state.is_freed).into();
     }
 
     fn cancel(&self, reason: &Error) {
@@ -307,7 +306,9 @@ impl Listed for Ring {
     /// A batch that the user keeps is no stuck thread, so only the freeing itself is waited for.
     fn wait_if_stopping(&self, deadline: Deadline) -> Vec<Thread> {
         threads::not_joined(
-            self.keeper.get().filter(|_| self.is(Books::is_finished)),
+            self.cleaner
+                .get()
+                .filter(|_| self.is(RingState::is_finished)),
             deadline,
         )
     }
@@ -315,16 +316,16 @@ impl Listed for Ring {
 
 impl Lease {
     /// It works on a closed feed, so that a slot which was filled is not lost.
-    pub(super) fn start_copy(&self, lane: &mut Lane, bytes: usize) -> Result<()> {
-        let end = lock(&self.books).end.clone();
+    pub(super) fn start_copy(&self, buffer: &mut Buffer, bytes: usize) -> Result<()> {
+        let end = lock(&self.state).end.clone();
         if let Some(end) = end.filter(|end| end.status() != Status::Closed) {
             return Err(end);
         }
         let sending = lock(&self.sending);
-        let started = lane.start_copy(&self.memory, bytes);
+        let started = buffer.start_copy(&self.memory, bytes);
         drop(sending);
         self.or_break(started)?;
-        lock(&self.books).produced += 1;
+        lock(&self.state).produced += 1;
         Ok(())
     }
 }
@@ -339,7 +340,7 @@ impl Deref for Lease {
 
 impl Clone for Lease {
     fn clone(&self) -> Self {
-        self.0.lease(&mut lock(&self.books))
+        self.0.lease(&mut lock(&self.state))
     }
 }
 
@@ -348,10 +349,10 @@ impl Drop for Lease {
         if self.origin.is_inherited() {
             return;
         }
-        let mut books = lock(&self.books);
-        books.leases -= 1;
-        let is_finished = books.is_finished();
-        drop(books);
+        let mut state = lock(&self.state);
+        state.leases -= 1;
+        let is_finished = state.is_finished();
+        drop(state);
         if is_finished {
             self.finished.notify_all();
         }

@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use super::batch::{Batch, Cargo};
-use super::lane::Lane;
+use super::batch::Batch;
+use super::buffer::{Buffer, Transfer};
 use super::ring::Lease;
 use crate::sync::{Mutex, lock};
 use crate::{Error, Result, Status};
@@ -16,15 +16,15 @@ pub struct Slot(Arc<Inner>);
 struct Inner {
     lease: Lease,
     index: usize,
-    lane: Mutex<Option<Lane>>,
+    buffer: Mutex<Option<Buffer>>,
 }
 
 impl Slot {
-    pub(super) fn new(lease: Lease, lane: Lane) -> Self {
+    pub(super) fn new(lease: Lease, buffer: Buffer) -> Self {
         Self(Arc::new(Inner {
             lease,
-            index: lane.index,
-            lane: Mutex::new(Some(lane)),
+            index: buffer.index,
+            buffer: Mutex::new(Some(buffer)),
         }))
     }
 
@@ -40,14 +40,14 @@ impl Slot {
 
     /// Starts copying the first `bytes`, and gives the batch to the caller.
     pub fn send(&self, bytes: usize, tag: u64) -> Result<Batch> {
-        let cargo = self.start_copy(bytes, tag)?;
-        Ok(Batch::new(self.0.lease.clone(), cargo, false))
+        let transfer = self.start_copy(bytes, tag)?;
+        Ok(Batch::new(self.0.lease.clone(), transfer, false))
     }
 
     /// Starts copying the first `bytes`, and queues the batch for [`Feed::next`](super::Feed::next).
     pub fn submit(&self, bytes: usize, tag: u64) -> Result<()> {
-        let cargo = self.start_copy(bytes, tag)?;
-        self.0.lease.enqueue(cargo)
+        let transfer = self.start_copy(bytes, tag)?;
+        self.0.lease.enqueue(transfer)
     }
 
     /// Gives the slot back unsent. It does nothing to one that has gone already.
@@ -55,7 +55,7 @@ impl Slot {
         self.0.discard();
     }
 
-    fn start_copy(&self, bytes: usize, tag: u64) -> Result<Cargo> {
+    fn start_copy(&self, bytes: usize, tag: u64) -> Result<Transfer> {
         let lease = &self.0.lease;
         lease.origin.check()?;
         let capacity = lease.memory.layout.slot_bytes;
@@ -64,26 +64,26 @@ impl Slot {
                 "a batch of {bytes} bytes does not fit a slot of {capacity} (CUDA_ERROR_INVALID_VALUE); make the feed with a larger slot_bytes"
             )));
         }
-        let mut lane = self.0.take().ok_or(Error::fixed(
+        let mut buffer = self.0.take().ok_or(Error::fixed(
             Status::Invalid,
             "this slot has been sent or discarded already; acquire another",
         ))?;
-        // After an error the feed has ended, so the lane is not missed.
-        lease.start_copy(&mut lane, bytes)?;
-        Ok(Cargo { lane, bytes, tag })
+        // After an error the feed has ended, so the buffer is not missed.
+        lease.start_copy(&mut buffer, bytes)?;
+        Ok(Transfer { buffer, bytes, tag })
     }
 }
 
 impl Inner {
-    fn take(&self) -> Option<Lane> {
-        lock(&self.lane).take()
+    fn take(&self) -> Option<Buffer> {
+        lock(&self.buffer).take()
     }
 
     fn discard(&self) {
         if !self.lease.origin.is_inherited()
-            && let Some(lane) = self.take()
+            && let Some(buffer) = self.take()
         {
-            self.lease.put_back(lane);
+            self.lease.put_back(buffer);
         }
     }
 }

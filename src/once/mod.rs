@@ -4,6 +4,8 @@
 //! names them. A failure lets the next caller try. A forked child keeps the keys that were done, and
 //! starts afresh those that were running.
 //!
+//! It may import `sync` and `os`.
+//!
 //! ```
 //! use unhang::{Deadline, once};
 //!

@@ -7,8 +7,9 @@ use std::time::Duration;
 use super::workers::{Task, Workers};
 use crate::os::fork::Origin;
 use crate::os::output;
-use crate::registry::current::{self, Doing, PoolId, Rest, Work};
+use crate::registry::current::{self, PoolId, Work, WorkScope};
 use crate::registry::exit;
+use crate::sync::hooks::Blocking;
 use crate::sync::{AtomicBool, Event, Mutex, clean_up, contain, lock};
 use crate::{Deadline, Error, Result, Status, memory};
 
@@ -98,12 +99,12 @@ impl<T: Send> Work for Shared<T> {
 }
 
 impl<T: Send + 'static> Task for Shared<T> {
-    fn run(self: Arc<Self>, rest: &mut Option<Rest>) {
+    fn run(self: Arc<Self>, blocking: &mut Option<Blocking>) {
         let Some((body, is_wanted)) = self.take() else {
             return;
         };
-        *rest = None;
-        let _doing = Doing::begin(self.clone());
+        *blocking = None;
+        let _scope = WorkScope::begin(self.clone());
         match is_wanted {
             true => self.finish(contain(body)),
             false => self.discard(body),

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 
 use super::Pool;
-use super::mapping::{Mapping, Signals};
-use super::state::{self, Kit, MapState, Role};
+use super::mapping::{Events, Mapping};
+use super::state::{self, Callbacks, MapState, Role};
 use super::window::{Results, Window};
 use crate::os::fork::Origin;
 use crate::prefetch::Source;
 use crate::queue::{self, Release};
-use crate::registry::current::{self, Hooks};
-use crate::registry::{Kind, Listed, Listing, State, Stats, Thread, ThreadHooks, exit, threads};
+use crate::registry::{Kind, Listed, Listing, State, Stats, Thread, exit, threads};
+use crate::sync::hooks::{self, Hooks, ThreadHooks};
 use crate::sync::{Mutex, lock};
 use crate::{Deadline, Error, Result, Status};
 
@@ -113,12 +113,12 @@ impl MapOptions {
             reader: OnceLock::new(),
             cleaner: OnceLock::new(),
             state: CachePadded::new(Mutex::new(state)),
-            signals: Signals::new(workers),
+            events: Events::new(workers),
         });
         exit::arm();
         workers.add_map(&mapping)?;
         let listing = Arc::new(Listing::new(Kind::Map, &self.name, mapping.clone()));
-        lock(&mapping.state).kit = Some(Arc::new(Kit {
+        lock(&mapping.state).callbacks = Some(Arc::new(Callbacks {
             apply,
             release_input: source.release.clone(),
             release_output: release.clone(),
@@ -130,13 +130,24 @@ impl MapOptions {
             mapping.update(|state| state.idle_source = Some(Box::new(source)));
         }
         Ok(Map {
-            outlet: mapping,
+            output: mapping,
             release,
             listing,
             stop_timeout: self.stop_timeout.unwrap_or(threads::STOP_TIMEOUT),
             origin: Origin::current(),
             iteration: queue::Iteration::default(),
         })
+    }
+}
+
+impl Pool {
+    /// Maps `apply` over `items`, in order, with the default [`MapOptions`].
+    pub fn map<I: Send + 'static, O: Send + 'static>(
+        &self,
+        items: impl IntoIterator<Item = I, IntoIter: Send + 'static>,
+        apply: impl Fn(I) -> Result<O> + Send + Sync + 'static,
+    ) -> Result<Map<O>> {
+        MapOptions::new().start(self, Source::new(items), apply)
     }
 }
 
@@ -148,11 +159,11 @@ fn start_reader<I: Send + 'static, O: Send + 'static>(
 ) -> Result<()> {
     let own = mapping.clone();
     let thread = Thread::spawn(&format!("{name}-source"), move || {
-        current::run_with_hooks(hooks, 0, |started| own.read_ahead(source, started));
+        hooks::run_with_hooks(hooks, 0, |started| own.read_ahead(source, started));
     });
     let thread = thread.inspect_err(|_| {
         mapping.update(|state| state.is_source_closed = true);
-        mapping.lend_a_hand(Role::Cleaner);
+        mapping.assist(Role::Cleaner);
     })?;
     let thread = mapping.reader.get_or_init(|| thread);
     if mapping.has(state::CANCELLED) {
@@ -162,7 +173,7 @@ fn start_reader<I: Send + 'static, O: Send + 'static>(
 }
 
 /// A map without the type of its inputs.
-trait Outlet<O>: Listed {
+trait MapOutput<O>: Listed {
     fn get(&self, timeout: Duration) -> Result<O>;
 
     /// Waits until it has finished and its threads are gone, or returns those that hold that up.
@@ -187,7 +198,7 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
 
     /// A worker's wait for its own pool's map, which may have no other worker to count on.
     fn wait_or_help(&self, deadline: Deadline) -> bool {
-        let (help, has_result) = (&self.signals.help, || self.has(state::RESULT));
+        let (help, has_result) = (&self.events.help, || self.has(state::RESULT));
         if !self.has(state::STALLED) {
             return help.wait(
                 deadline,
@@ -198,14 +209,14 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
         match self.pool.deference(deadline) {
             Some(soon) => help.wait(soon, has_result, || None) || !deadline.has_passed(),
             None => {
-                self.lend_a_hand(Role::Helper);
+                self.assist(Role::Helper);
                 true
             }
         }
     }
 }
 
-impl<I: Send + 'static, O: Send + 'static> Outlet<O> for Mapping<I, O> {
+impl<I: Send + 'static, O: Send + 'static> MapOutput<O> for Mapping<I, O> {
     fn get(&self, timeout: Duration) -> Result<O> {
         if let Some(result) = self.take() {
             return result;
@@ -214,7 +225,7 @@ impl<I: Send + 'static, O: Send + 'static> Outlet<O> for Mapping<I, O> {
         let has_result = || self.has(state::RESULT);
         while match helps {
             true => self.wait_or_help(deadline),
-            false => (self.signals.result).wait(deadline, has_result, || self.rival(false)),
+            false => (self.events.result).wait(deadline, has_result, || self.contender(false)),
         } {
             if let Some(result) = self.take() {
                 return result;
@@ -245,9 +256,9 @@ impl<I: Send + 'static, O: Send + 'static> Outlet<O> for Mapping<I, O> {
 
 impl<I: Send + 'static, O: Send + 'static> Listed for Mapping<I, O> {
     fn describe(&self, stats: &mut Stats) {
-        let is_stuck = self.visiting_threads().iter().any(Thread::is_stuck);
+        let is_stuck = self.active_threads().iter().any(Thread::is_stuck);
         stats.threads = self.reader.get().is_some_and(Thread::is_running).into();
-        stats.consumer_wait = self.signals.result.waited() + self.signals.help.waited();
+        stats.consumer_wait = self.events.result.waited() + self.events.help.waited();
         let state = lock(&self.state);
         let reason = state.cancelled.as_ref().map(|(reason, _)| reason);
         stats.state = match reason.or(state.window.first_failure()).map(Error::status) {
@@ -283,7 +294,7 @@ impl<I: Send + 'static, O: Send + 'static> Listed for Mapping<I, O> {
 ///
 /// An error or a panic, in the function or in the source, comes after the results before it.
 pub struct Map<O> {
-    outlet: Arc<dyn Outlet<O>>,
+    output: Arc<dyn MapOutput<O>>,
     release: Release<O>,
     listing: Arc<Listing>,
     stop_timeout: Duration,
@@ -302,12 +313,12 @@ impl<O> Map<O> {
     /// As [`Map::get`], but gives up with [`Status::Timeout`]. Zero tries once.
     pub fn get_timeout(&self, timeout: Duration) -> Result<O> {
         self.origin.check()?;
-        self.outlet.get(timeout)
+        self.output.get(timeout)
     }
 
     /// Wakes every waiter with [`Status::Cancelled`], and interrupts the source. It only signals.
     pub fn cancel(&self) -> Result<()> {
-        self.origin.check().map(|()| self.outlet.cancel(&CANCELLED))
+        self.origin.check().map(|()| self.output.cancel(&CANCELLED))
     }
 
     /// Waits until the source is closed and no thread is at work for the map. From the map's own
@@ -315,9 +326,9 @@ impl<O> Map<O> {
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         self.origin.check()?;
         let deadline = Deadline::after(timeout);
-        self.outlet.join(deadline).or_else(|left| {
-            if self.outlet.cancelled_at().is_some() {
-                threads::verdict(left, deadline)?;
+        self.output.join(deadline).or_else(|left| {
+            if self.output.cancelled_at().is_some() {
+                threads::mark_stuck(left, deadline)?;
             }
             let message = format!("map {:?} has not stopped yet", self.listing.name());
             Err(Error::new(Status::Timeout, message))
@@ -342,12 +353,12 @@ impl<O> Iterator for Map<O> {
 impl<O> Drop for Map<O> {
     fn drop(&mut self) {
         if self.cancel().is_err() {
-            return std::mem::forget((self.outlet.clone(), self.listing.clone()));
+            return std::mem::forget((self.output.clone(), self.listing.clone()));
         }
-        let results = self.outlet.abandon_results().into_iter().flatten();
+        let results = self.output.abandon_results().into_iter().flatten();
         (results.flatten()).for_each(|result| self.release.release(result));
-        threads::wait_or_report(self.stop_timeout, self.outlet.cancelled_at(), |deadline| {
-            self.outlet.join(deadline).err().unwrap_or_default()
+        threads::wait_or_report(self.stop_timeout, self.output.cancelled_at(), |deadline| {
+            self.output.join(deadline).err().unwrap_or_default()
         });
     }
 }

@@ -7,12 +7,14 @@ use std::time::Instant;
 
 use crossbeam_utils::CachePadded;
 
-use super::state::{self, BUSY, Kit, MapState, Role, Step, Visitor};
-use super::workers::{Task, Workers};
+use super::state::{self, BUSY, Callbacks, MapState, Participant, Role, Step};
+use super::workers::{Task, Workers, cores};
+use crate::os::thread_id;
 use crate::prefetch::{Interrupt, Source};
 use crate::queue::CLOSED;
 use crate::registry::Thread;
-use crate::registry::current::{self, Doing, Rest, Work};
+use crate::registry::current::{self, Work, WorkScope};
+use crate::sync::hooks::Blocking;
 use crate::sync::{AtomicUsize, Event, Mutex, clean_up, contain, lock};
 use crate::{Deadline, Error, Result};
 
@@ -24,11 +26,11 @@ pub(super) struct Mapping<I, O> {
     /// Cleans up after a stop if no worker is free to. `None` if the system refused the thread.
     pub(super) cleaner: OnceLock<Option<Thread>>,
     pub(super) state: CachePadded<Mutex<MapState<I, O>>>,
-    pub(super) signals: Signals,
+    pub(super) events: Events,
 }
 
 #[derive(Default)]
-pub(super) struct Signals {
+pub(super) struct Events {
     /// The state in brief, written under its lock.
     summary: CachePadded<AtomicUsize>,
     pub(super) result: Event,
@@ -40,11 +42,11 @@ pub(super) struct Signals {
     work: Event,
 }
 
-impl Signals {
+impl Events {
     pub(super) fn new(pool: &Workers) -> Self {
         // With a worker on every core, the consumer has none to itself. Under a shared lock only
         // one of them runs at a time.
-        let event = if !pool.shares_a_lock && pool.count >= super::cores() {
+        let event = if !pool.shares_a_lock && pool.count >= cores() {
             Event::in_a_crowd
         } else {
             Event::default
@@ -60,15 +62,15 @@ impl Signals {
 impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
     #[inline]
     pub(super) fn has(&self, bits: usize) -> bool {
-        self.signals.summary.load(SeqCst) & bits != 0
+        self.events.summary.load(SeqCst) & bits != 0
     }
 
     /// The map's progress, while some other thread runs under the lock that they all share.
-    pub(super) fn rival(&self, counts_consumer: bool) -> Option<u64> {
-        let summary = self.signals.summary.load(Relaxed);
-        let consumes = || counts_consumer && !self.signals.result.has_waiters();
-        let is_rival = self.pool.shares_a_lock && (summary & BUSY != 0 || consumes());
-        is_rival.then_some(summary as u64)
+    pub(super) fn contender(&self, counts_consumer: bool) -> Option<u64> {
+        let summary = self.events.summary.load(Relaxed);
+        let consumes = || counts_consumer && !self.events.result.has_waiters();
+        let is_contender = self.pool.shares_a_lock && (summary & BUSY != 0 || consumes());
+        is_contender.then_some(summary as u64)
     }
 
     /// Changes the state, and wakes or calls whoever can now go on. `change` runs no user code.
@@ -82,9 +84,9 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
         if self.pool.shares_a_lock {
             summary |= state.progress() << state::PROGRESS_SHIFT;
         }
-        let before = self.signals.summary.load(Relaxed);
+        let before = self.events.summary.load(Relaxed);
         if summary != before {
-            self.signals.summary.store(summary, SeqCst);
+            self.events.summary.store(summary, SeqCst);
         }
         drop(state);
         self.announce(summary & !before, calls_worker);
@@ -92,12 +94,12 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
     }
 
     fn announce(&self, new_bits: usize, calls_worker: bool) {
-        let signals = &self.signals;
+        let events = &self.events;
         for (bits, event) in [
-            (state::RESULT, &signals.result),
-            (state::ROOM, &signals.room),
-            (state::RESULT | state::STALLED, &signals.help),
-            (state::FINISHED, &signals.finished),
+            (state::RESULT, &events.result),
+            (state::ROOM, &events.room),
+            (state::RESULT | state::STALLED, &events.help),
+            (state::FINISHED, &events.finished),
         ] {
             if new_bits & bits != 0 {
                 event.notify_all();
@@ -120,61 +122,61 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
     }
 
     /// Runs `body` with the user's code, unless that is gone. The last to leave finishes the map.
-    fn visit(
+    fn take_part(
         &self,
         role: Role,
-        rest: &mut Option<Rest>,
-        body: impl FnOnce(&Kit<I, O>, &mut Option<Rest>),
+        blocking: &mut Option<Blocking>,
+        body: impl FnOnce(&Callbacks<I, O>, &mut Option<Blocking>),
     ) {
-        let (token, thread) = (current::token(), current::thread());
+        let (thread_id, thread) = (thread_id::current(), current::thread());
         let mut state = lock(&self.state);
-        let (Some(kit), Some(own)) = (state.kit.clone(), self.own.upgrade()) else {
+        let (Some(callbacks), Some(own)) = (state.callbacks.clone(), self.own.upgrade()) else {
             return;
         };
-        state.sign_in(Visitor {
-            token,
+        state.add_participant(Participant {
+            thread_id,
             role,
             thread: thread.clone(),
         });
         drop(state);
-        let _doing = Doing::begin(own);
-        body(&kit, rest);
-        drop(kit);
-        self.leave(token, rest);
+        let _scope = WorkScope::begin(own);
+        body(&callbacks, blocking);
+        drop(callbacks);
+        self.leave(thread_id, blocking);
         thread.inspect(|own| own.note_unstuck());
     }
 
-    fn leave(&self, token: usize, rest: &mut Option<Rest>) {
-        let kit = self.update(|state| {
-            let is_last = state.is_spent() && state.visitors.len() == 1;
+    fn leave(&self, thread_id: usize, blocking: &mut Option<Blocking>) {
+        let callbacks = self.update(|state| {
+            let is_last = state.is_spent() && state.participants.len() == 1;
             if !is_last {
-                state.sign_out(token);
+                state.remove_participant(thread_id);
             }
-            state.kit.take_if(|_| is_last)
+            state.callbacks.take_if(|_| is_last)
         });
-        if let Some(kit) = kit {
-            *rest = None;
-            clean_up(|| drop(kit));
+        if let Some(callbacks) = callbacks {
+            *blocking = None;
+            clean_up(|| drop(callbacks));
             self.pool.remove_map(self);
             self.update(|state| {
-                state.sign_out(token);
+                state.remove_participant(thread_id);
                 state.is_finished = true;
             });
         }
     }
 
     /// Does what a helper or a cleaner may do now.
-    pub(super) fn lend_a_hand(&self, role: Role) {
-        self.visit(role, &mut None, |kit, _| {
+    pub(super) fn assist(&self, role: Role) {
+        self.take_part(role, &mut None, |callbacks, _| {
             let mut step = self.update(|state| state.claim(role));
             while let Some(now) = step {
-                step = self.perform(now, kit, |state| state.claim(Role::Cleaner));
+                step = self.perform(now, callbacks, |state| state.claim(Role::Cleaner));
             }
         });
     }
 
-    /// A worker's stay. It ends when the work runs out, or other tasks wait in the pool.
-    fn work(&self, kit: &Kit<I, O>, rest: &mut Option<Rest>) {
+    /// A worker's turn at the map. It ends when the work runs out, or other tasks wait in the pool.
+    fn work(&self, callbacks: &Callbacks<I, O>, blocking: &mut Option<Blocking>) {
         let has_other_tasks = |state: &MapState<I, O>| self.pool.queued() > state.has_called.into();
         let mut may_linger = true;
         loop {
@@ -186,8 +188,8 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
                 step
             });
             while let Some(now) = step {
-                *rest = None;
-                step = self.perform(now, kit, |state| {
+                *blocking = None;
+                step = self.perform(now, callbacks, |state| {
                     let gives_way = has_other_tasks(state);
                     let step = state.claim(if gives_way {
                         Role::Cleaner
@@ -202,19 +204,19 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
             if !lingers {
                 return;
             }
-            may_linger = self.linger(rest);
+            may_linger = self.linger(blocking);
         }
     }
 
     /// Spins briefly for more work, and returns whether that is worth doing again.
-    fn linger(&self, rest: &mut Option<Rest>) -> bool {
+    fn linger(&self, blocking: &mut Option<Blocking>) -> bool {
         if self.has(state::OVER) {
             return false;
         }
-        rest.get_or_insert_with(Rest::begin);
+        blocking.get_or_insert_with(Blocking::begin);
         let queued = self.pool.queued();
         let ready = || self.has(state::WORK | state::OVER) || self.pool.queued() > queued;
-        self.signals.work.spin(ready, || self.rival(true))
+        self.events.work.spin(ready, || self.contender(true))
     }
 
     /// Runs one step, and records it under the same lock in which `next` picks the one after.
@@ -222,7 +224,7 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
     fn perform(
         &self,
         step: Step<I>,
-        kit: &Kit<I, O>,
+        callbacks: &Callbacks<I, O>,
         next: impl FnOnce(&mut MapState<I, O>) -> Option<Step<I>>,
     ) -> Option<Step<I>> {
         match step {
@@ -238,7 +240,7 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
                 ended => self.close(*source, ended.err()),
             },
             Step::Apply(number, input) => {
-                let mut result = Some(contain(|| (kit.apply)(input)));
+                let mut result = Some(contain(|| (callbacks.apply)(input)));
                 let has_failed = matches!(result, Some(Err(_)));
                 let step = self.update(|state| {
                     let wanted = result.take_if(|_| state.has_consumer)?;
@@ -251,14 +253,14 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
                 let Some(unwanted) = result else { return step };
                 unwanted
                     .into_iter()
-                    .for_each(|it| kit.release_output.release(it));
+                    .for_each(|it| callbacks.release_output.release(it));
                 // The map was dropped, so only cleaning up is left.
                 return self.update(|state| state.claim(Role::Cleaner));
             }
             Step::Close(source) => self.close(*source, None),
             Step::Discard(inputs) => inputs
                 .into_iter()
-                .for_each(|it| kit.release_input.release(it)),
+                .for_each(|it| callbacks.release_input.release(it)),
         }
         self.update(next)
     }
@@ -281,12 +283,12 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
 
     /// The life of the source's own thread.
     pub(super) fn read_ahead(&self, mut source: Source<I>, started: Result<()>) {
-        self.visit(Role::Reader, &mut None, |_, _| {
+        self.take_part(Role::Reader, &mut None, |_, _| {
             let failure = started.and_then(|()| self.read_while_wanted(&mut source));
             self.close(source, failure.err());
         });
         // An input that was read after the stop must not have to wait for a worker.
-        self.lend_a_hand(Role::Cleaner);
+        self.assist(Role::Cleaner);
     }
 
     fn read_while_wanted(&self, source: &mut Source<I>) -> Result<()> {
@@ -301,9 +303,9 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
                 return Ok(());
             } else if !has_room {
                 let ready = || self.has(state::ROOM);
-                self.signals
+                self.events
                     .room
-                    .wait(Deadline::Never, ready, || self.rival(true));
+                    .wait(Deadline::Never, ready, || self.contender(true));
             } else if let Some(read) = source.read()? {
                 input = Some(read);
             } else {
@@ -324,8 +326,10 @@ impl<I: Send + 'static, O: Send + 'static> Work for Mapping<I, O> {
 }
 
 impl<I: Send + 'static, O: Send + 'static> Task for Mapping<I, O> {
-    fn run(self: Arc<Self>, rest: &mut Option<Rest>) {
-        self.visit(Role::Worker, rest, |kit, rest| self.work(kit, rest));
+    fn run(self: Arc<Self>, blocking: &mut Option<Blocking>) {
+        self.take_part(Role::Worker, blocking, |callbacks, blocking| {
+            self.work(callbacks, blocking)
+        });
     }
 
     fn stop(&self, reason: &Error) {

@@ -33,7 +33,7 @@ fn loom_cancelled_job_runs_or_says_that_it_did_not() {
         let (workers, worker) = one_worker();
         let (ran, runs) = std::sync::mpsc::channel();
         let job = Job::submit(&workers, || move || Ok(ran.send(()))).unwrap();
-        workers.cancel(&super::CANCELLED);
+        workers.cancel(&super::handle::CANCELLED);
         let outcome = job.wait(Duration::MAX);
         worker.join().unwrap();
         assert_eq!(outcome.is_ok(), runs.try_recv().is_ok());

@@ -30,8 +30,8 @@ pub(super) const STALLED: usize = 1 << 7;
 /// Above the bits is a count that grows with each step of each item.
 pub(super) const PROGRESS_SHIFT: u32 = 8;
 
-/// The user's code. The last visitor drops it, when no work is left.
-pub(super) struct Kit<I, O> {
+/// The user's code. The last participant drops it, when no work is left.
+pub(super) struct Callbacks<I, O> {
     pub(super) apply: Box<dyn Fn(I) -> Result<O> + Send + Sync>,
     pub(super) release_input: Release<I>,
     pub(super) release_output: Release<O>,
@@ -49,8 +49,8 @@ pub(super) enum Role {
 }
 
 /// A thread that is running the map's user code, or is about to.
-pub(super) struct Visitor {
-    pub(super) token: usize,
+pub(super) struct Participant {
+    pub(super) thread_id: usize,
     pub(super) role: Role,
     pub(super) thread: Option<Thread>,
 }
@@ -68,9 +68,9 @@ pub(super) struct MapState<I, O> {
     pub(super) idle_source: Option<Box<Source<I>>>,
     pub(super) is_reading: bool,
     pub(super) is_source_closed: bool,
-    pub(super) kit: Option<Arc<Kit<I, O>>>,
-    pub(super) visitors: Vec<Visitor>,
-    visiting_workers: usize,
+    pub(super) callbacks: Option<Arc<Callbacks<I, O>>>,
+    pub(super) participants: Vec<Participant>,
+    active_workers: usize,
     /// Whether the pool has been asked for a worker that has not come yet.
     pub(super) has_called: bool,
     /// Workers that have nothing to do and will look again by themselves.
@@ -91,9 +91,9 @@ impl<I, O> MapState<I, O> {
             idle_source: None,
             is_reading: false,
             is_source_closed: false,
-            kit: None,
-            visitors: Vec::new(),
-            visiting_workers: 0,
+            callbacks: None,
+            participants: Vec::new(),
+            active_workers: 0,
             has_called: false,
             lingering: 0,
             cancelled: None,
@@ -105,20 +105,24 @@ impl<I, O> MapState<I, O> {
         }
     }
 
-    pub(super) fn sign_in(&mut self, visitor: Visitor) {
-        if visitor.role == Role::Worker {
+    pub(super) fn add_participant(&mut self, participant: Participant) {
+        if participant.role == Role::Worker {
             self.has_called = false;
-            self.visiting_workers += 1;
+            self.active_workers += 1;
             // It counts as lingering, so that no other is called before it has looked.
             self.lingering += 1;
         }
-        self.visitors.push(visitor);
+        self.participants.push(participant);
     }
 
-    pub(super) fn sign_out(&mut self, token: usize) {
-        if let Some(place) = self.visitors.iter().rposition(|it| it.token == token) {
-            let role = self.visitors.remove(place).role;
-            self.visiting_workers -= usize::from(role == Role::Worker);
+    pub(super) fn remove_participant(&mut self, thread_id: usize) {
+        if let Some(place) = self
+            .participants
+            .iter()
+            .rposition(|it| it.thread_id == thread_id)
+        {
+            let role = self.participants.remove(place).role;
+            self.active_workers -= usize::from(role == Role::Worker);
         }
     }
 
@@ -180,7 +184,7 @@ impl<I, O> MapState<I, O> {
         let calls = !self.has_called
             && self.lingering == 0
             && self.has_work()
-            && self.visiting_workers < workers;
+            && self.active_workers < workers;
         self.has_called |= calls;
         calls
     }

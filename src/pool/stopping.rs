@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::mapping::Mapping;
 use super::state::{self, Role};
-use crate::registry::{Thread, current, threads};
+use crate::os::thread_id;
+use crate::registry::{Thread, threads};
 use crate::sync::lock;
 use crate::{Deadline, Result};
 
@@ -17,11 +18,14 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
         cleaner.chain(self.reader.get())
     }
 
-    pub(super) fn visiting_threads(&self) -> Vec<Thread> {
+    pub(super) fn active_threads(&self) -> Vec<Thread> {
         let state = lock(&self.state);
-        let visitors = state.visitors.iter().filter_map(|it| it.thread.as_ref());
+        let participants = state
+            .participants
+            .iter()
+            .filter_map(|it| it.thread.as_ref());
         let own = self.own_threads().filter(|own| own.is_running());
-        visitors.chain(own).cloned().collect()
+        participants.chain(own).cloned().collect()
     }
 
     fn start_cleaner_if_needed(&self) {
@@ -31,7 +35,7 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
         if is_needed && let Some(own) = self.own.upgrade() {
             self.cleaner.get_or_init(|| {
                 let name = format!("{}-close", self.pool.name);
-                let thread = Thread::spawn(&name, move || own.lend_a_hand(Role::Cleaner));
+                let thread = Thread::spawn(&name, move || own.assist(Role::Cleaner));
                 thread.ok().inspect(Thread::note_told_to_stop)
             });
         }
@@ -39,12 +43,12 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
 
     /// Waits until it has finished and its threads are gone, or returns those that hold that up.
     pub(super) fn wait_for_end(&self, deadline: Deadline) -> Result<(), Vec<Thread>> {
-        let token = current::token();
-        let is_inside = (lock(&self.state).visitors.iter()).any(|it| it.token == token);
+        let thread_id = thread_id::current();
+        let is_inside = (lock(&self.state).participants.iter()).any(|it| it.thread_id == thread_id);
         if is_inside || self.own_threads().any(Thread::is_current) {
             return Ok(());
         }
-        let (finished, is_finished) = (&self.signals.finished, || self.has(state::FINISHED));
+        let (finished, is_finished) = (&self.events.finished, || self.has(state::FINISHED));
         let soon = match self.pool.is_own_thread() {
             true => Deadline::Now,
             false => deadline.min(Deadline::after(WORKERS_FIRST)),
@@ -53,7 +57,7 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
             self.start_cleaner_if_needed();
         }
         if !finished.sleep(deadline, is_finished) {
-            return Err(self.visiting_threads());
+            return Err(self.active_threads());
         }
         let mut left = threads::not_joined(self.own_threads(), deadline);
         // This map may have been all that kept a closed pool's threads.

@@ -1,13 +1,14 @@
 //! A pool's workers and the tasks that wait for them. The workers stay until the pool is closed or
 //! cancelled, no map needs them and no task is left, so every task is run or cleaned up.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use crate::registry::current::{self, PoolId, Rest, Work};
+use crate::registry::current::{self, PoolId, Work};
 use crate::registry::{Listed, State, Stats, Thread, exit, threads};
+use crate::sync::hooks::Blocking;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Event, Mutex, lock};
 use crate::{Deadline, Error, Result, Status, memory};
 
@@ -16,10 +17,14 @@ const CLOSED: Error = Error::fixed(Status::Closed, "the pool is closed, and take
 /// How long a worker that waits for its own pool leaves a task to an idle one before it looks again.
 const DEFERENCE: Duration = Duration::from_millis(1);
 
+pub(super) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 /// A job, or a map's call for one more worker. It may be run again after its work is gone.
 pub(super) trait Task: Work {
-    /// The worker may be resting. The task ends that rest before it runs user code.
-    fn run(self: Arc<Self>, rest: &mut Option<Rest>);
+    /// The worker may still count as blocking. The task ends that before it runs user code.
+    fn run(self: Arc<Self>, blocking: &mut Option<Blocking>);
 
     /// Signals only.
     fn stop(&self, reason: &Error);
@@ -36,9 +41,10 @@ pub(super) trait Task: Work {
 }
 
 #[derive(Default)]
-struct Agenda {
+struct Backlog {
     tasks: VecDeque<Arc<dyn Task>>,
-    maps: Vec<Arc<dyn Task>>,
+    /// By address.
+    maps: BTreeMap<usize, Arc<dyn Task>>,
     is_closed: bool,
 }
 
@@ -48,11 +54,11 @@ pub(super) struct Workers {
     pub(super) name: String,
     pub(super) shares_a_lock: bool,
     cancel_on_failure: bool,
-    agenda: Mutex<Agenda>,
-    /// The cancellation or the failed start hook, and its time. It is set under the agenda's lock.
+    backlog: Mutex<Backlog>,
+    /// The cancellation or the failed start hook, and its time. It is set under the backlog's lock.
     stopped: OnceLock<(Error, Instant)>,
     pub(super) threads: OnceLock<Vec<Thread>>,
-    /// Copies of what the agenda says, for waiters.
+    /// Copies of what the backlog says, for waiters.
     queued: AtomicUsize,
     may_leave: AtomicBool,
     work: Event,
@@ -97,25 +103,25 @@ impl Workers {
         self.unfinished.load(SeqCst) > 0
     }
 
-    /// How long a worker that needs a task done should leave it to an idle worker, if at all. Doing
+    /// How long a worker that needs a task done should leave it to an idle worker, if at all. WorkScope
     /// it oneself cannot deadlock, but may overrun a timeout.
     pub(super) fn deference(&self, deadline: Deadline) -> Option<Deadline> {
         let defers = deadline != Deadline::Never && self.work.has_waiters();
         (defers || deadline.has_passed()).then(|| deadline.min(Deadline::after(DEFERENCE)))
     }
 
-    /// Changes the agenda, and tells the workers. `change` runs no user code.
-    fn update<T>(&self, change: impl FnOnce(&mut Agenda) -> T) -> T {
-        let mut agenda = lock(&self.agenda);
-        let before = agenda.tasks.len();
-        let value = change(&mut agenda);
-        let after = agenda.tasks.len();
+    /// Changes the backlog, and tells the workers. `change` runs no user code.
+    fn update<T>(&self, change: impl FnOnce(&mut Backlog) -> T) -> T {
+        let mut backlog = lock(&self.backlog);
+        let before = backlog.tasks.len();
+        let value = change(&mut backlog);
+        let after = backlog.tasks.len();
         if after != before {
             self.queued.store(after, SeqCst);
         }
-        let is_over = (agenda.is_closed || self.stopped().is_some()) && agenda.maps.is_empty();
+        let is_over = (backlog.is_closed || self.stopped().is_some()) && backlog.maps.is_empty();
         let has_just_ended = is_over && !self.may_leave.swap(true, SeqCst);
-        drop(agenda);
+        drop(backlog);
         if has_just_ended {
             self.note_told_to_stop();
             self.work.notify_all();
@@ -135,24 +141,24 @@ impl Workers {
         self.threads.get().into_iter().flatten()
     }
 
-    fn admit(&self, add: impl FnOnce(&mut Agenda) -> Result<()>) -> Result<()> {
-        let admitted = self.update(|agenda| match self.stopped() {
+    fn admit(&self, add: impl FnOnce(&mut Backlog) -> Result<()>) -> Result<()> {
+        let admitted = self.update(|backlog| match self.stopped() {
             Some((reason, _)) => Err(reason.clone()),
-            None if agenda.is_closed => Err(CLOSED),
-            None => add(agenda),
+            None if backlog.is_closed => Err(CLOSED),
+            None => add(backlog),
         });
         admitted.map_err(exit::deliver)
     }
 
     pub(super) fn add_job(&self, job: impl FnOnce() -> Arc<dyn Task>) -> Result<()> {
         exit::arm();
-        self.admit(|agenda| {
+        self.admit(|backlog| {
             // With room for each map's call for a worker, which cannot be refused.
-            let room = agenda.tasks.try_reserve(1 + agenda.maps.len());
+            let room = backlog.tasks.try_reserve(1 + backlog.maps.len());
             room.map_err(|_| memory::EXHAUSTED)?;
             self.submitted.fetch_add(1, SeqCst);
             self.unfinished.fetch_add(1, SeqCst);
-            agenda.tasks.push_back(job());
+            backlog.tasks.push_back(job());
             Ok(())
         })?;
         self.jobs_changed.notify_all();
@@ -173,39 +179,38 @@ impl Workers {
 
     /// Keeps the workers for a map, until [`Workers::remove_map`].
     pub(super) fn add_map(&self, map: &Arc<impl Task + 'static>) -> Result<()> {
-        self.admit(|agenda| {
-            agenda.maps.push(map.clone());
+        self.admit(|backlog| {
+            backlog.maps.insert(Arc::as_ptr(map).addr(), map.clone());
             Ok(())
         })
     }
 
     pub(super) fn call_worker(&self, map: Arc<dyn Task>) {
-        self.update(|agenda| {
+        self.update(|backlog| {
             // A call that was decided on just before the map ended may come after the workers left.
             if !self.may_leave.load(SeqCst) {
-                agenda.tasks.push_back(map);
+                backlog.tasks.push_back(map);
             }
         });
     }
 
     pub(super) fn remove_map(&self, map: &impl Task) {
-        let is_other = |other: &Arc<dyn Task>| !std::ptr::addr_eq(Arc::as_ptr(other), map);
-        self.update(|agenda| agenda.maps.retain(is_other));
+        self.update(|backlog| backlog.maps.remove(&std::ptr::from_ref(map).addr()));
     }
 
     pub(super) fn close(&self) {
-        self.update(|agenda| agenda.is_closed = true);
+        self.update(|backlog| backlog.is_closed = true);
     }
 
     /// Whether the workers will leave once the jobs are done, with no further call.
     pub(super) fn is_ending(&self) -> bool {
-        let is_closed = lock(&self.agenda).is_closed;
+        let is_closed = lock(&self.backlog).is_closed;
         let has_ended = |map: &Arc<dyn Task>| map.ended_at().is_some();
         self.stopped().is_some() || is_closed && self.maps().iter().all(has_ended)
     }
 
     pub(super) fn maps(&self) -> Vec<Arc<dyn Task>> {
-        lock(&self.agenda).maps.clone()
+        lock(&self.backlog).maps.values().cloned().collect()
     }
 
     pub(super) fn has_dismissed_workers(&self) -> bool {
@@ -222,16 +227,16 @@ impl Workers {
 
     /// A worker's life.
     pub(super) fn work(&self) {
-        let mut rest = None;
+        let mut blocking = None;
         loop {
             // Read first: no task is added once it is set.
             let may_leave = self.may_leave.load(SeqCst);
-            if let Some(task) = self.update(|agenda| agenda.tasks.pop_front()) {
-                task.run(&mut rest);
+            if let Some(task) = self.update(|backlog| backlog.tasks.pop_front()) {
+                task.run(&mut blocking);
             } else if may_leave {
                 return;
             } else {
-                rest.get_or_insert_with(Rest::begin);
+                blocking.get_or_insert_with(Blocking::begin);
                 let ready = || self.queued() > 0 || self.may_leave.load(SeqCst);
                 self.work.wait(Deadline::Never, ready, || None);
             }
@@ -255,9 +260,9 @@ impl Workers {
             if is_done || deadline.has_passed() {
                 return is_done;
             }
-            let job = self.update(|agenda| {
+            let job = self.update(|backlog| {
                 let is_job = |task: &Arc<dyn Task>| helps && task.is_job_of(self.id());
-                agenda.tasks.remove(agenda.tasks.iter().position(is_job)?)
+                backlog.tasks.remove(backlog.tasks.iter().position(is_job)?)
             });
             job.into_iter().for_each(|job| job.run(&mut None));
         }
@@ -270,7 +275,7 @@ impl Listed for Workers {
             _ if self.is_stuck() => State::Stuck,
             Some((reason, _)) if reason.status() == Status::Failed => State::Failed,
             Some(_) => State::Cancelled,
-            None if lock(&self.agenda).is_closed => State::Closed,
+            None if lock(&self.backlog).is_closed => State::Closed,
             None => State::Running,
         };
         stats.capacity = self.count as u64;
@@ -282,21 +287,21 @@ impl Listed for Workers {
     }
 
     fn cancel(&self, reason: &Error) {
-        let (maps, queued) = self.update(|agenda| {
+        let (maps, queued) = self.update(|backlog| {
             self.stopped
                 .get_or_init(|| (reason.clone(), Instant::now()));
-            (agenda.maps.clone(), agenda.tasks.len())
+            (backlog.maps.clone(), backlog.tasks.len())
         });
         self.note_told_to_stop();
         self.jobs_changed.notify_all();
         let Some((first_reason, _)) = self.stopped() else {
             return;
         };
-        maps.iter().for_each(|map| map.stop(first_reason));
+        maps.values().for_each(|map| map.stop(first_reason));
         // There may be no memory for a copy. No job joins a stopped pool, and the others only move
         // forward, so going from the back misses none that is still queued.
         for place in (0..queued).rev() {
-            let task = lock(&self.agenda).tasks.get(place).cloned();
+            let task = lock(&self.backlog).tasks.get(place).cloned();
             task.inspect(|task| task.stop(first_reason));
         }
     }

@@ -2,6 +2,8 @@
 //!
 //! Dropping a prefetcher stops its thread, closes its source and drops what was read ahead.
 //!
+//! It may import `queue`, `registry`, `sync` and `os`.
+//!
 //! ```
 //! use unhang::prefetch::{self, Source};
 //!
@@ -25,9 +27,10 @@ pub use source::Source;
 pub(crate) use source::{Interrupt, Reader};
 
 use crate::os::fork::Origin;
-use crate::queue::{self, CLOSED, Channel, Gate, Lane, Release};
-use crate::registry::current::{self, Doing, Hooks, Work};
-use crate::registry::{Kind, Listed, Listing, State, Stats, Thread, ThreadHooks, threads};
+use crate::queue::{self, CLOSED, Channel, QueueState, Release, Stripe};
+use crate::registry::current::{self, Work, WorkScope};
+use crate::registry::{Kind, Listed, Listing, State, Stats, Thread, threads};
+use crate::sync::hooks::{self, Hooks, ThreadHooks};
 use crate::sync::{AtomicU64, Mutex, lock};
 use crate::{Deadline, Error, Result, Status};
 
@@ -77,7 +80,7 @@ impl Options {
     pub fn start<T: Send + 'static>(self, source: Source<T>) -> Result<Prefetch<T>> {
         let depth = queue::at_least_one(self.depth.unwrap_or(queue::DEFAULT_CAPACITY), "depth")?;
         let control = Arc::new(Control {
-            gate: Arc::new(Gate::new(depth, true)),
+            queue: Arc::new(QueueState::new(depth, true)),
             interrupt: source.interrupt.clone(),
             thread: OnceLock::new(),
             ends_queued: AtomicU64::new(0),
@@ -89,15 +92,15 @@ impl Options {
                 release.release(item);
             }
         });
-        let shares_a_lock = current::shares_a_lock(&self.hooks);
+        let shares_a_lock = hooks::shares_a_lock(&self.hooks);
         let shared = Arc::new(Shared {
-            channel: Channel::new(control.gate.clone(), release, shares_a_lock),
+            channel: Channel::new(control.queue.clone(), release, shares_a_lock),
             listing: Listing::new(Kind::Prefetch, &self.name, control.clone()),
             control,
         });
         let (own, hooks) = (shared.clone(), self.hooks);
         let thread = Thread::spawn(shared.listing.name(), move || {
-            current::run_with_hooks(hooks, 0, |started| own.run(source, started));
+            hooks::run_with_hooks(hooks, 0, |started| own.run(source, started));
         })?;
         let thread = shared.control.thread.get_or_init(|| thread);
         if shared.control.is_cancelled() {
@@ -136,10 +139,10 @@ struct EndOfEpoch {
 }
 
 struct Control {
-    gate: Arc<Gate>,
+    queue: Arc<QueueState>,
     interrupt: Arc<Interrupt>,
     thread: OnceLock<Thread>,
-    /// The gate counts the ends of epochs with the items. These two take them out again.
+    /// The queue counts the ends of epochs with the items. These two take them out again.
     ends_queued: AtomicU64,
     last_end: Mutex<EndOfEpoch>,
 }
@@ -147,7 +150,7 @@ struct Control {
 impl Control {
     fn position(&self) -> Position {
         let end = *lock(&self.last_end);
-        let consumed = self.gate.consumed().saturating_sub(end.epochs);
+        let consumed = self.queue.consumed().saturating_sub(end.epochs);
         Position {
             epoch: end.epochs,
             consumed_in_epoch: consumed.saturating_sub(end.items),
@@ -158,7 +161,7 @@ impl Control {
 
 impl Listed for Control {
     fn describe(&self, stats: &mut Stats) {
-        self.gate.describe(stats);
+        self.queue.describe(stats);
         stats.consumed = self.position().consumed;
         stats.produced = stats.produced.saturating_sub(self.ends_queued.load(SeqCst));
         stats.queued = (stats.queued).min(stats.produced.saturating_sub(stats.consumed));
@@ -170,7 +173,7 @@ impl Listed for Control {
     }
 
     fn cancel(&self, reason: &Error) {
-        self.gate.cancel(reason);
+        self.queue.cancel(reason);
         self.thread.get().inspect(|own| own.note_told_to_stop());
         self.interrupt.fire();
     }
@@ -182,7 +185,7 @@ impl Listed for Control {
 
 impl Work for Control {
     fn is_cancelled(&self) -> bool {
-        self.gate.is_cancelled()
+        self.queue.is_cancelled()
     }
 
     fn abandon(&self) {
@@ -199,12 +202,12 @@ struct Shared<T> {
 impl<T> Shared<T> {
     /// A failure goes out before the close, which may hang. A clean end goes out after it.
     fn run(&self, mut source: Source<T>, started: Result<()>) {
-        let _doing = Doing::begin(self.control.clone());
+        let _scope = WorkScope::begin(self.control.clone());
         if let Err(failure) = started.and_then(|()| self.read_ahead(&mut source)) {
-            let _ = self.control.gate.end(&failure);
+            let _ = self.control.queue.end(&failure);
         }
         let end = source.close().err().unwrap_or(CLOSED);
-        let _ = self.control.gate.end(&end);
+        let _ = self.control.queue.end(&end);
     }
 
     fn read_ahead(&self, source: &mut Source<T>) -> Result<()> {
@@ -229,7 +232,7 @@ impl<T> Shared<T> {
 
     /// Whether the entry is still wanted. One that there is no memory for fails the stream.
     fn put(&self, entry: Entry<T>) -> Result<bool> {
-        let Err(refused) = self.channel.put(Lane::default(), entry, Duration::MAX) else {
+        let Err(refused) = self.channel.put(Stripe::default(), entry, Duration::MAX) else {
             return Ok(true);
         };
         self.channel.release(refused.item);
@@ -267,7 +270,7 @@ impl<T> Prefetch<T> {
     #[inline]
     pub fn get_timeout(&self, timeout: Duration) -> Result<T> {
         self.origin.check()?;
-        match self.shared.channel.get(Lane::default(), timeout)? {
+        match self.shared.channel.get(Stripe::default(), timeout)? {
             Entry::Item(item) => Ok(item),
             Entry::EndOfEpoch(end) => {
                 let mut last = lock(&self.shared.control.last_end);
@@ -295,7 +298,7 @@ impl<T> Prefetch<T> {
         let (control, deadline) = (&self.shared.control, Deadline::after(timeout));
         let left = threads::not_joined(control.thread.get(), deadline);
         if left.is_empty() || control.is_cancelled() {
-            return threads::verdict(left, deadline);
+            return threads::mark_stuck(left, deadline);
         }
         let name = self.shared.listing.name();
         let message = format!("prefetcher {name:?} is still reading; cancel it, or take its items");

@@ -1,6 +1,8 @@
 //! Progress bars that cost a counter increment, share nothing between processes, and never stop the
 //! trainer. By default only rank 0 draws: stacked bars on a terminal, and a few whole lines in a log.
 //!
+//! It may import `rank`, `registry`, `sync` and `os`.
+//!
 //! ```
 //! use unhang::progress::{self, Options, Progress};
 //!
@@ -17,23 +19,23 @@
 //! # Ok::<(), unhang::Error>(())
 //! ```
 
-mod board;
+mod bars;
 mod canvas;
 mod counter;
 mod line;
 mod options;
 mod row;
 mod screen;
-mod sheet;
+mod screens;
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-pub use board::{pause, print, resume};
 use counter::Counter;
 pub use options::{Options, Output, Prefixes, Show, Style};
 use row::Row;
 use screen::Screen;
+pub use screens::{pause, print, resume};
 
 use crate::Result;
 use crate::os::fork::Origin;
@@ -65,7 +67,7 @@ impl Progress {
         Ok(Self {
             listing: Mutex::new(Some(listing)),
             origin: Origin::current(),
-            screen: board::open(options, &counter)?,
+            screen: screens::open(options, &counter)?,
             counter,
         })
     }

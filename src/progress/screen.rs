@@ -9,10 +9,10 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use super::bars::Bars;
 use super::counter::Counter;
 use super::options::Style;
 use super::row::Row;
-use super::sheet::Sheet;
 use crate::os::{output, terminal, thread};
 use crate::sync::plain;
 use crate::{Deadline, Result};
@@ -23,13 +23,13 @@ const STACK: usize = 2 << 20;
 
 /// What tells one destination from another.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Place {
+pub(super) enum Destination {
     File { device: u64, inode: u64 },
     Capture(u64),
 }
 
 pub(super) struct Screen {
-    pub(super) place: Place,
+    pub(super) destination: Destination,
     pub(super) style: Style,
     state: Mutex<State>,
     has_work: Condvar,
@@ -37,7 +37,7 @@ pub(super) struct Screen {
 }
 
 struct State {
-    sheet: Sheet,
+    bars: Bars,
     /// Captured text that has been drawn and not yet taken.
     unread: String,
     painter: Option<JoinHandle<()>>,
@@ -50,12 +50,12 @@ struct State {
 type Locked<'a> = MutexGuard<'a, State>;
 
 impl Screen {
-    pub(super) fn new(place: Place, style: Style, is_paused: bool) -> Arc<Self> {
+    pub(super) fn new(destination: Destination, style: Style, is_paused: bool) -> Arc<Self> {
         Arc::new(Self {
-            place,
+            destination,
             style,
             state: Mutex::new(State {
-                sheet: Sheet::new(style, is_paused),
+                bars: Bars::new(style, is_paused),
                 unread: String::new(),
                 painter: None,
                 is_painting: false,
@@ -69,7 +69,7 @@ impl Screen {
     }
 
     pub(super) fn is_captured(&self) -> bool {
-        matches!(self.place, Place::Capture(_))
+        matches!(self.destination, Destination::Capture(_))
     }
 
     /// A full one is remembered, so that later bars do not each wait for it again.
@@ -81,13 +81,13 @@ impl Screen {
     pub(super) fn open(self: &Arc<Self>, row: Row, file: Option<File>) -> Result<()> {
         let mut state = self.lock();
         if !state.is_painting {
-            measure(&mut state.sheet, file.as_ref());
+            measure(&mut state.bars, file.as_ref());
             let screen = self.clone();
             let paint = move || screen.paint(file.as_ref());
             state.painter = Some(thread::spawn("unhang-progress", STACK, paint)?);
             state.is_painting = true;
         }
-        state.sheet.rows.push(row);
+        state.bars.rows.push(row);
         self.has_work.notify_one();
         Ok(())
     }
@@ -95,8 +95,8 @@ impl Screen {
     /// Changes a bar that is still open, and has it redrawn in its turn.
     pub(super) fn change(&self, bar: &Arc<Counter>, change: impl FnOnce(&mut Row, Instant)) {
         let (mut state, now) = (self.lock(), Instant::now());
-        if let Some(index) = state.sheet.find(bar) {
-            let row = &mut state.sheet.rows[index];
+        if let Some(index) = state.bars.find(bar) {
+            let row = &mut state.bars.rows[index];
             change(row, now);
             if row.hear(now) {
                 self.has_work.notify_one();
@@ -107,14 +107,14 @@ impl Screen {
     /// Has a bar's last line written and, if it was the last bar, sees the thread out.
     pub(super) fn close(&self, bar: &Arc<Counter>) {
         let mut state = self.lock();
-        let Some(index) = state.sheet.find(bar) else {
+        let Some(index) = state.bars.find(bar) else {
             return;
         };
-        state.sheet.close(index, Instant::now());
+        state.bars.close(index, Instant::now());
         let deadline = Deadline::after(PATIENCE);
         let state = self.flush(state, deadline);
         let mut state = self.wait(state, deadline, |state| {
-            state.is_painting && state.sheet.rows.is_empty()
+            state.is_painting && state.bars.rows.is_empty()
         });
         let painter = (!state.is_painting).then(|| state.painter.take()).flatten();
         drop(state);
@@ -129,8 +129,8 @@ impl Screen {
 
     pub(super) fn hide(&self, bar: &Arc<Counter>) {
         let mut state = self.lock();
-        if let Some(index) = state.sheet.find(bar).filter(|_| self.style != Style::Log) {
-            state.sheet.hide(index);
+        if let Some(index) = state.bars.find(bar).filter(|_| self.style != Style::Log) {
+            state.bars.hide(index);
             drop(self.flush(state, Deadline::after(PATIENCE)));
         }
     }
@@ -140,14 +140,14 @@ impl Screen {
         let mut state = self.lock();
         let is_painting = state.is_painting;
         if is_painting {
-            state.sheet.print(line);
+            state.bars.print(line);
             drop(self.flush(state, Deadline::after(PATIENCE)));
         }
         is_painting
     }
 
     pub(super) fn pause(&self, is_paused: bool) {
-        self.lock().sheet.pause(is_paused);
+        self.lock().bars.pause(is_paused);
         self.has_work.notify_one();
     }
 
@@ -159,7 +159,7 @@ impl Screen {
     pub(super) fn read<T>(&self, take: impl FnOnce(&mut String) -> T) -> T {
         let state = &mut *self.lock();
         if self.is_captured() {
-            state.unread += &state.sheet.frame(Instant::now());
+            state.unread += &state.bars.frame(Instant::now());
         }
         take(&mut state.unread)
     }
@@ -171,7 +171,7 @@ impl Screen {
     /// Waits until all that has been asked for so far is written.
     fn flush<'a>(&self, state: Locked<'a>, deadline: Deadline) -> Locked<'a> {
         self.has_work.notify_one();
-        let frames = u64::from(state.is_writing) + u64::from(state.sheet.has_news());
+        let frames = u64::from(state.is_writing) + u64::from(state.bars.has_news());
         let goal = state.frames_written + frames;
         self.wait(state, deadline, |state| {
             !self.is_captured() && state.is_painting && state.frames_written < goal
@@ -196,12 +196,12 @@ impl Screen {
         let mut state = self.lock();
         loop {
             let now = Instant::now();
-            state.sheet.rows.iter_mut().for_each(|row| row.look(now));
-            if let Some(file) = file.filter(|_| state.sheet.has_news()) {
+            state.bars.rows.iter_mut().for_each(|row| row.look(now));
+            if let Some(file) = file.filter(|_| state.bars.has_news()) {
                 state = self.write(state, file, now);
-            } else if state.sheet.rows.is_empty() {
+            } else if state.bars.rows.is_empty() {
                 break;
-            } else if let Some(then) = state.sheet.rows.iter().filter_map(Row::next_look).min() {
+            } else if let Some(then) = state.bars.rows.iter().filter_map(Row::next_look).min() {
                 let woken = self.has_work.wait_timeout(state, then - now);
                 state = woken.unwrap_or_else(PoisonError::into_inner).0;
             } else {
@@ -214,8 +214,8 @@ impl Screen {
 
     /// A frame that cannot be written is dropped.
     fn write<'a>(&'a self, mut state: Locked<'a>, file: &File, now: Instant) -> Locked<'a> {
-        measure(&mut state.sheet, Some(file));
-        let frame = state.sheet.frame(now);
+        measure(&mut state.bars, Some(file));
+        let frame = state.bars.frame(now);
         let patience = if state.is_full {
             Duration::ZERO
         } else {
@@ -239,8 +239,8 @@ impl Screen {
     }
 }
 
-fn measure(sheet: &mut Sheet, file: Option<&File>) {
-    if let Some(file) = file.filter(|_| sheet.style == Style::Terminal) {
-        sheet.size = terminal::size(file.as_fd());
+fn measure(bars: &mut Bars, file: Option<&File>) {
+    if let Some(file) = file.filter(|_| bars.style == Style::Terminal) {
+        bars.size = terminal::size(file.as_fd());
     }
 }

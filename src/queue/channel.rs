@@ -1,22 +1,25 @@
-//! Moves items through a gate. An item that a put accepted is delivered or released, exactly once,
+//! Moves a queue's items. An item that a put accepted is delivered or released, exactly once,
 //! and the end of the stream is never reported ahead of it.
 //!
-//! crossbeam's channel carries the items, and is only ever tried: the waiting is the gate's, so
+//! crossbeam's channel carries the items, and is only ever tried: the waiting is ours, so
 //! that it can be cancelled. The channel moves its indices with `SeqCst`, as [`Event`] requires.
 //!
 //! [`Event`]: crate::sync::Event
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
-use super::PutError;
-use super::gate::{ABANDONED, CANCELLED, Counter, ENDED, Gate, Lane};
+use super::state::{ABANDONED, CANCELLED, ENDED, QueueState, Stripe, StripedCounter};
 use crate::registry::Listed;
 use crate::sync::{self, AtomicUsize, Event, Receiver, Sender, clean_up};
 use crate::{Deadline, Error, Result, Status, memory};
+
+/// A capacity or a depth without a bound.
+pub const UNBOUNDED: usize = usize::MAX;
 
 /// The largest ring that is allocated up front. A larger queue grows and shrinks with its items.
 const LARGEST_RING_BYTES: usize = 256 * 1024;
@@ -51,7 +54,7 @@ impl<T> Clone for Release<T> {
 }
 
 pub(crate) struct Channel<T> {
-    pub(crate) gate: Arc<Gate>,
+    pub(crate) state: Arc<QueueState>,
     sender: Sender<T>,
     receiver: Receiver<T>,
     /// The places taken, where the channel does not keep the bound itself.
@@ -65,17 +68,17 @@ pub(crate) struct Channel<T> {
 }
 
 impl<T> Channel<T> {
-    pub(crate) fn new(gate: Arc<Gate>, release: Release<T>, shares_a_lock: bool) -> Self {
-        let is_ring = gate.capacity <= LARGEST_RING_BYTES / size_of::<(usize, T)>();
+    pub(crate) fn new(state: Arc<QueueState>, release: Release<T>, shares_a_lock: bool) -> Self {
+        let is_ring = state.capacity <= LARGEST_RING_BYTES / size_of::<(usize, T)>();
         let (sender, receiver) = match is_ring {
-            true => sync::bounded(gate.capacity),
+            true => sync::bounded(state.capacity),
             false => sync::unbounded(),
         };
         Self {
-            taken: (!is_ring && gate.capacity != super::UNBOUNDED).then(Box::default),
+            taken: (!is_ring && state.capacity != UNBOUNDED).then(Box::default),
             is_ring,
             is_long: false.into(),
-            gate,
+            state,
             sender,
             receiver,
             shares_a_lock,
@@ -88,28 +91,33 @@ impl<T> Channel<T> {
     }
 
     #[inline]
-    pub(crate) fn put(&self, lane: Lane, item: T, timeout: Duration) -> Result<(), PutError<T>> {
+    pub(crate) fn put(
+        &self,
+        stripe: Stripe,
+        item: T,
+        timeout: Duration,
+    ) -> Result<(), PutError<T>> {
         if !self.is_ring
-            && let Err(error) = self.may_grow(lane)
+            && let Err(error) = self.may_grow(stripe)
         {
             return Err(PutError { item, error });
         }
-        match self.try_put(lane, item) {
+        match self.try_put(stripe, item) {
             Ok(()) => Ok(()),
-            Err(item) => self.put_slowly(lane, item, timeout),
+            Err(item) => self.put_slowly(stripe, item, timeout),
         }
     }
 
     #[inline]
-    fn may_grow(&self, lane: Lane) -> Result<()> {
-        let puts = self.gate.produced.lane(lane).load(Relaxed);
+    fn may_grow(&self, stripe: Stripe) -> Result<()> {
+        let puts = self.state.produced.stripe(stripe).load(Relaxed);
         let mut is_long = self.is_long.load(Relaxed);
         if puts.is_multiple_of(PUTS_PER_LOOK) && is_long != (self.len() >= memory::LONG) {
             is_long = !is_long;
             self.is_long.store(is_long, Relaxed);
         }
         // A queue that has ended says so, and a full one is waited for.
-        if is_long && self.gate.flags() == 0 && self.has_room() {
+        if is_long && self.state.flags() == 0 && self.has_room() {
             // The hint goes stale while puts are refused.
             return memory::check_headroom().or_else(|refusal| match self.len() < memory::LONG {
                 true => Ok(()),
@@ -120,12 +128,12 @@ impl<T> Channel<T> {
     }
 
     #[inline(always)]
-    fn try_put(&self, lane: Lane, item: T) -> Result<(), T> {
-        let gate = &*self.gate;
+    fn try_put(&self, stripe: Stripe, item: T) -> Result<(), T> {
+        let state = &*self.state;
         // Counted first: either this put sees the end, or the consumers see that it is under way.
-        let produced = gate.produced.lane(lane);
+        let produced = state.produced.stripe(stripe);
         produced.fetch_add(1, SeqCst);
-        let sent = match gate.flags() {
+        let sent = match state.flags() {
             0 => self.send(item),
             _ => Err(item),
         };
@@ -133,9 +141,9 @@ impl<T> Channel<T> {
             produced.fetch_sub(1, SeqCst);
             return sent;
         }
-        gate.items.notify_one();
+        state.items.notify_one();
         // Either the last consumer's sweep finds the item, or this finds its flag.
-        if gate.flags() & ABANDONED != 0 {
+        if state.flags() & ABANDONED != 0 {
             self.release_queued();
         }
         Ok(())
@@ -144,11 +152,11 @@ impl<T> Channel<T> {
     #[inline(always)]
     fn send(&self, item: T) -> Result<(), T> {
         if let Some(taken) = &self.taken
-            && taken.fetch_add(1, SeqCst) >= self.gate.capacity
+            && taken.fetch_add(1, SeqCst) >= self.state.capacity
         {
             // This attempt may have hidden a free place from another producer.
             taken.fetch_sub(1, SeqCst);
-            self.gate.room.notify_one();
+            self.state.room.notify_one();
             return Err(item);
         }
         self.sender.try_send(item).map_err(|full| full.into_inner())
@@ -156,25 +164,30 @@ impl<T> Channel<T> {
 
     fn has_room(&self) -> bool {
         match &self.taken {
-            Some(taken) => taken.load(SeqCst) < self.gate.capacity,
+            Some(taken) => taken.load(SeqCst) < self.state.capacity,
             None => !self.sender.is_full(),
         }
     }
 
     #[inline(never)]
-    fn put_slowly(&self, lane: Lane, mut item: T, timeout: Duration) -> Result<(), PutError<T>> {
-        let gate = &*self.gate;
+    fn put_slowly(
+        &self,
+        stripe: Stripe,
+        mut item: T,
+        timeout: Duration,
+    ) -> Result<(), PutError<T>> {
+        let state = &*self.state;
         let deadline = Deadline::after(timeout);
-        let ready = || gate.flags() != 0 || self.has_room();
-        let rival = || self.rival(&gate.items, &gate.consumed);
+        let ready = || state.flags() != 0 || self.has_room();
+        let contender = || self.contender(&state.items, &state.consumed);
         let error = loop {
-            if gate.flags() != 0 {
-                break gate.refusal();
+            if state.flags() != 0 {
+                break state.refusal();
             }
-            if !gate.room.wait(deadline, ready, rival) {
+            if !state.room.wait(deadline, ready, contender) {
                 break FULL;
             }
-            match self.try_put(lane, item) {
+            match self.try_put(stripe, item) {
                 Ok(()) => return Ok(()),
                 Err(refused) => item = refused,
             }
@@ -183,52 +196,52 @@ impl<T> Channel<T> {
     }
 
     /// The other side's progress, while it is at work and holds the shared lock.
-    fn rival(&self, waits_on: &Event, progress: &Counter) -> Option<u64> {
-        let is_rival = self.shares_a_lock && self.gate.flags() == 0 && !waits_on.has_waiters();
-        is_rival.then(|| progress.total())
+    fn contender(&self, waits_on: &Event, progress: &StripedCounter) -> Option<u64> {
+        let is_contender = self.shares_a_lock && self.state.flags() == 0 && !waits_on.has_waiters();
+        is_contender.then(|| progress.total())
     }
 
     #[inline]
-    pub(crate) fn get(&self, lane: Lane, timeout: Duration) -> Result<T> {
-        match self.try_get(lane) {
+    pub(crate) fn get(&self, stripe: Stripe, timeout: Duration) -> Result<T> {
+        match self.try_get(stripe) {
             Some(item) => Ok(item),
-            None => self.get_slowly(lane, timeout),
+            None => self.get_slowly(stripe, timeout),
         }
     }
 
     #[inline(always)]
-    fn try_get(&self, lane: Lane) -> Option<T> {
-        let gate = &*self.gate;
-        if gate.flags() & CANCELLED != 0 {
+    fn try_get(&self, stripe: Stripe) -> Option<T> {
+        let state = &*self.state;
+        if state.flags() & CANCELLED != 0 {
             return None;
         }
         let item = self.receiver.try_recv().ok()?;
-        gate.consumed.lane(lane).fetch_add(1, SeqCst);
+        state.consumed.stripe(stripe).fetch_add(1, SeqCst);
         if let Some(taken) = &self.taken {
             taken.fetch_sub(1, SeqCst);
         }
-        gate.room.notify_one();
+        state.room.notify_one();
         Some(item)
     }
 
     #[inline(never)]
-    fn get_slowly(&self, lane: Lane, timeout: Duration) -> Result<T> {
-        let gate = &*self.gate;
+    fn get_slowly(&self, stripe: Stripe, timeout: Duration) -> Result<T> {
+        let state = &*self.state;
         let deadline = Deadline::after(timeout);
-        let ready = || gate.flags() != 0 || !self.receiver.is_empty();
-        let rival = || self.rival(&gate.room, &gate.produced);
+        let ready = || state.flags() != 0 || !self.receiver.is_empty();
+        let contender = || self.contender(&state.room, &state.produced);
         loop {
-            let flags = gate.flags();
+            let flags = state.flags();
             if flags & CANCELLED != 0 || flags & ENDED != 0 && self.is_drained() {
-                return Err(gate.refusal());
+                return Err(state.refusal());
             }
             if flags & ENDED != 0 {
                 // A put or a get on another thread is a few instructions from its end.
                 sync::yield_now();
-            } else if !gate.items.wait(deadline, ready, rival) {
+            } else if !state.items.wait(deadline, ready, contender) {
                 return Err(EMPTY);
             }
-            if let Some(item) = self.try_get(lane) {
+            if let Some(item) = self.try_get(stripe) {
                 return Ok(item);
             }
         }
@@ -236,20 +249,20 @@ impl<T> Channel<T> {
 
     /// After the end: whether every put that was, or may still be, accepted has been received.
     fn is_drained(&self) -> bool {
-        self.gate.consumed.total() == self.gate.produced.total()
+        self.state.consumed.total() == self.state.produced.total()
     }
 
     /// No consumer is left: cancels, and releases what is queued or about to be.
     pub(crate) fn abandon(&self, reason: &Error) {
-        self.gate.cancel(reason);
-        self.gate.raise(ABANDONED);
+        self.state.cancel(reason);
+        self.state.raise(ABANDONED);
         self.release_queued();
     }
 
     #[cold]
     fn release_queued(&self) {
         while let Ok(item) = self.receiver.try_recv() {
-            self.gate.released.fetch_add(1, SeqCst);
+            self.state.released.fetch_add(1, SeqCst);
             self.release.release(item);
         }
     }
@@ -261,6 +274,34 @@ impl<T> Channel<T> {
 
 impl<T> Drop for Channel<T> {
     fn drop(&mut self) {
-        drop(self.gate.take_end());
+        drop(self.state.take_end());
     }
 }
+
+/// An item that a queue did not take, and why.
+pub struct PutError<T> {
+    /// The item, which is the caller's again.
+    pub item: T,
+    /// Why it was refused.
+    pub error: Error,
+}
+
+impl<T> From<PutError<T>> for Error {
+    fn from(refused: PutError<T>) -> Self {
+        refused.error
+    }
+}
+
+impl<T> fmt::Debug for PutError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<T> fmt::Display for PutError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<T> std::error::Error for PutError<T> {}

@@ -4,6 +4,8 @@
 //! last [`Consumer`] is dropped, producers are cancelled and what is queued is dropped. The end and
 //! a failure travel beside the items, so they never wait for room.
 //!
+//! It may import `registry`, `sync` and `os`.
+//!
 //! ```
 //! let (producer, consumer) = unhang::queue::bounded(2)?;
 //! let reader = std::thread::spawn(move || (0..).try_for_each(|batch| producer.put(batch)));
@@ -15,28 +17,24 @@
 //! ```
 
 mod channel;
-mod gate;
 #[cfg(all(test, loom))]
 mod models;
+mod state;
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::time::Duration;
 
 pub(crate) use channel::{Channel, EMPTY, Release};
-pub(crate) use gate::{Gate, Lane};
+pub use channel::{PutError, UNBOUNDED};
+pub(crate) use state::{CLOSED, QueueState, Stripe};
 
 use crate::os::fork::Origin;
 use crate::registry::{Kind, Listed, Listing, Stats};
 use crate::sync::AtomicUsize;
 use crate::{Error, Result, Status};
 
-/// A capacity or a depth without a bound.
-pub const UNBOUNDED: usize = usize::MAX;
-
 pub(crate) const DEFAULT_CAPACITY: usize = 16;
-pub(crate) const CLOSED: Error = Error::fixed(Status::Closed, "the stream has ended");
 const CANCELLED: Error = Error::fixed(Status::Cancelled, "the queue was cancelled");
 const NO_CONSUMER: Error = Error::fixed(Status::Cancelled, "the queue has no consumer left");
 
@@ -99,10 +97,10 @@ impl Options {
 
     pub(crate) fn open_with<T>(self, release: Release<T>) -> Result<(Producer<T>, Consumer<T>)> {
         let capacity = at_least_one(self.capacity.unwrap_or(DEFAULT_CAPACITY), "capacity")?;
-        let gate = Arc::new(Gate::new(capacity, self.cancel_on_failure));
+        let state = Arc::new(QueueState::new(capacity, self.cancel_on_failure));
         let shared = Arc::new(Shared {
-            listing: Listing::new(Kind::Queue, &self.name, gate.clone()),
-            channel: Channel::new(gate, release, self.shares_a_lock),
+            listing: Listing::new(Kind::Queue, &self.name, state.clone()),
+            channel: Channel::new(state, release, self.shares_a_lock),
             producers: Side::default(),
             consumers: Side::default(),
         });
@@ -132,7 +130,7 @@ struct Side {
 
 struct End<T> {
     shared: Arc<Shared<T>>,
-    lane: Lane,
+    stripe: Stripe,
     origin: Origin,
 }
 
@@ -142,7 +140,7 @@ impl<T> End<T> {
         side.handles.fetch_add(1, Relaxed);
         Self {
             shared: shared.clone(),
-            lane: Lane(side.ever.fetch_add(1, Relaxed)),
+            stripe: Stripe(side.ever.fetch_add(1, Relaxed)),
             origin,
         }
     }
@@ -164,7 +162,7 @@ impl<T> End<T> {
 
     fn cancel(&self) -> Result<()> {
         self.channel()
-            .map(|channel| channel.gate.cancel(&CANCELLED))
+            .map(|channel| channel.state.cancel(&CANCELLED))
     }
 }
 
@@ -183,7 +181,7 @@ impl<T> Producer<T> {
     #[inline]
     pub fn put_timeout(&self, item: T, timeout: Duration) -> Result<(), PutError<T>> {
         match self.0.channel() {
-            Ok(channel) => channel.put(self.0.lane, item, timeout),
+            Ok(channel) => channel.put(self.0.stripe, item, timeout),
             Err(error) => Err(PutError { item, error }),
         }
     }
@@ -192,7 +190,7 @@ impl<T> Producer<T> {
     pub fn close(&self) -> Result<()> {
         self.0
             .channel()
-            .map(|channel| _ = channel.gate.end(&CLOSED))
+            .map(|channel| _ = channel.state.end(&CLOSED))
     }
 
     /// Ends the stream with a failure, which consumers get after what is queued, and from then on.
@@ -204,7 +202,7 @@ impl<T> Producer<T> {
             Status::Failed => failure,
             _ => Error::failed(failure.message()),
         };
-        match self.0.channel()?.gate.end(&failure) {
+        match self.0.channel()?.state.end(&failure) {
             Err(earlier) if earlier.status() == Status::Failed => Ok(()),
             outcome => outcome,
         }
@@ -257,7 +255,7 @@ impl<T> Consumer<T> {
     /// As [`Consumer::get`], but gives up with [`Status::Timeout`]. Zero tries once.
     #[inline]
     pub fn get_timeout(&self, timeout: Duration) -> Result<T> {
-        self.0.channel()?.get(self.0.lane, timeout)
+        self.0.channel()?.get(self.0.stripe, timeout)
     }
 
     /// Wakes every waiter on both ends with [`Status::Cancelled`]. It only signals: what is queued
@@ -267,8 +265,8 @@ impl<T> Consumer<T> {
     }
 
     pub(crate) fn canceller(&self) -> impl FnOnce() + Send + use<T> {
-        let gate = self.0.channel().map(|channel| channel.gate.clone());
-        move || gate.into_iter().for_each(|gate| gate.cancel(&CANCELLED))
+        let state = self.0.channel().map(|channel| channel.state.clone());
+        move || state.into_iter().for_each(|state| state.cancel(&CANCELLED))
     }
 
     /// How many items are queued.
@@ -341,31 +339,3 @@ impl Iteration {
         Some(result)
     }
 }
-
-/// An item that a queue did not take, and why.
-pub struct PutError<T> {
-    /// The item, which is the caller's again.
-    pub item: T,
-    /// Why it was refused.
-    pub error: Error,
-}
-
-impl<T> From<PutError<T>> for Error {
-    fn from(refused: PutError<T>) -> Self {
-        refused.error
-    }
-}
-
-impl<T> fmt::Debug for PutError<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.error, f)
-    }
-}
-
-impl<T> fmt::Display for PutError<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.error, f)
-    }
-}
-
-impl<T> std::error::Error for PutError<T> {}

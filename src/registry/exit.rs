@@ -5,8 +5,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use super::listing::{Entry, snapshot};
 use super::threads::STOP_TIMEOUT;
-use super::{State, current};
+use super::{State, current, stopping};
 use crate::os::fork::PerProcess;
 use crate::os::{at_exit, output};
 use crate::sync::{clean_up, plain};
@@ -75,10 +76,10 @@ extern "C" fn handler() {
         current::abandon_work();
         // Jobs go first, as one may need its prefetcher or its map to finish.
         let _ = finish_jobs(Duration::MAX);
-        super::cancel_read_ahead(&EXITING);
+        stopping::cancel_read_ahead(&EXITING);
         // What is known to be stuck has had its deadline and its report.
-        let is_news = |entry: &super::Entry| entry.stats().state != State::Stuck;
-        if let Err(stuck) = super::wait_for_some_threads(STOP_TIMEOUT, is_news) {
+        let is_news = |entry: &Entry| entry.stats().state != State::Stuck;
+        if let Err(stuck) = stopping::wait_for_some_threads(STOP_TIMEOUT, is_news) {
             output::warn(&format!("stuck: {stuck}; exiting anyway"));
         }
         // A mapped function may have submitted one on its way out.
@@ -97,7 +98,7 @@ pub fn finish_jobs(timeout: Duration) -> Result<()> {
     let mut waiting = std::mem::take(&mut *shared());
     loop {
         let slice = LOOK_EVERY.min(timeout.saturating_sub(start.elapsed()));
-        let Err(busy) = super::wait_for_jobs(slice) else {
+        let Err(busy) = stopping::wait_for_jobs(slice) else {
             return Ok(());
         };
         waiting.since_last_look += slice;
@@ -113,7 +114,7 @@ pub fn finish_jobs(timeout: Duration) -> Result<()> {
 
 impl Waiting {
     fn look(&mut self, busy: &Error) {
-        let all = super::snapshot();
+        let all = snapshot();
         let is_idle = !all.iter().any(|it| it.object.is_running_a_job());
         self.since_last_look = Duration::ZERO;
         self.looks += 1;
@@ -122,7 +123,7 @@ impl Waiting {
             0 => {}
             1 => (all.iter()).for_each(|it| it.object.make_way_for_jobs(&EXITING)),
             // A mapped function may itself be waiting for a prefetcher.
-            _ => super::cancel_read_ahead(&EXITING),
+            _ => stopping::cancel_read_ahead(&EXITING),
         }
         if self.looks == REPORT_AFTER_LOOKS {
             output::warn(&format!(

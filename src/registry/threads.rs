@@ -1,15 +1,15 @@
-//! Threads that the census lists. One that was waited for is really gone; one that was not leaves
+//! Waits for the threads that the census lists. One that was waited for is really gone; one that was not leaves
 //! the census by itself, and is joined by whoever comes next.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::{Kind, Listed, Listing, State, Stats, current, exit};
 use crate::os::fork::PerProcess;
 use crate::os::join::Joinable;
-use crate::os::{output, thread};
-use crate::sync::{AtomicBool, Event, Mutex, clean_up, lock};
+use crate::os::{output, thread_id};
+use crate::sync::hooks::Blocking;
+use crate::sync::{AtomicBool, Event, Mutex, lock};
 use crate::{Deadline, Error, Result, Status};
 
 /// How long dropping an object waits for its threads, unless its options say otherwise.
@@ -22,16 +22,16 @@ pub(crate) const LAST_CHANCE: Duration = Duration::from_millis(20);
 const MOST_NAMED: usize = 16;
 
 #[derive(Default)]
-struct Aftermath {
+struct Endings {
     /// Threads whose work is over, until they are joined.
     finished: Vec<Thread>,
     /// The start and the length of the last wait that ran out.
     expired: Option<(Instant, Duration)>,
 }
 
-fn aftermath() -> &'static Mutex<Aftermath> {
-    static AFTERMATH: PerProcess<Mutex<Aftermath>> = PerProcess::new();
-    AFTERMATH.get()
+fn endings() -> &'static Mutex<Endings> {
+    static ENDINGS: PerProcess<Mutex<Endings>> = PerProcess::new();
+    ENDINGS.get()
 }
 
 /// A handle to a listed thread. Dropping it does nothing to the thread.
@@ -41,7 +41,7 @@ pub(crate) struct Thread(Arc<Record>);
 #[derive(Default)]
 struct Record {
     name: String,
-    token: OnceLock<usize>,
+    id: OnceLock<usize>,
     told_to_stop: OnceLock<Instant>,
     is_stuck: AtomicBool,
     is_finished: AtomicBool,
@@ -58,31 +58,26 @@ impl PartialEq for Thread {
 }
 
 impl Thread {
-    /// Starts a thread for user code. `body` is dropped if the system refuses.
-    pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Self> {
-        exit::arm();
-        join_finished(Deadline::Now);
-        let this = Self(Arc::new(Record {
+    pub(super) fn new(name: &str) -> Self {
+        Self(Arc::new(Record {
             name: name.to_owned(),
             ..Record::default()
-        }));
-        let listing = Listing::new(Kind::Thread, name, Arc::new(this.clone()));
-        let own = this.clone();
-        let handle = thread::spawn(name, thread::USER_STACK, move || {
-            own.0.token.get_or_init(current::token);
-            current::run_as(own.clone(), || clean_up(body));
-            join_finished(Deadline::Now);
-            // In this order, a waiter finds the thread in the census or among the finished.
-            lock(aftermath()).finished.push(own.clone());
-            drop(listing);
-            own.0.is_finished.store(true, SeqCst);
-            own.0.changed.notify_all();
-        })?;
-        this.offer(Joinable::new(handle));
-        Ok(this)
+        }))
     }
 
-    fn offer(&self, handle: Joinable) {
+    /// The life of the thread itself, which leaves the census with `listing`.
+    pub(super) fn run(&self, listing: impl Sized, body: impl FnOnce()) {
+        self.0.id.get_or_init(thread_id::current);
+        body();
+        join_finished(Deadline::Now);
+        // In this order, a waiter finds the thread in the census or among the finished.
+        lock(endings()).finished.push(self.clone());
+        drop(listing);
+        self.0.is_finished.store(true, SeqCst);
+        self.0.changed.notify_all();
+    }
+
+    pub(super) fn offer(&self, handle: Joinable) {
         *lock(&self.0.handle) = Some(handle);
         self.0.changed.notify_all();
     }
@@ -109,9 +104,9 @@ impl Thread {
         self.0.is_stuck.store(false, SeqCst);
     }
 
-    /// It holds in thread-local destructors too. Once a thread is joined, another may get its token.
+    /// It holds in thread-local destructors too. Once a thread is joined, another may get its id.
     pub(crate) fn is_current(&self) -> bool {
-        self.0.token.get() == Some(&current::token()) && !self.0.is_joined.load(SeqCst)
+        self.0.id.get() == Some(&thread_id::current()) && !self.0.is_joined.load(SeqCst)
     }
 
     /// Waits until the thread is gone, and returns whether it is. It never waits for itself.
@@ -126,32 +121,16 @@ impl Thread {
             let Some(handle) = lock(&record.handle).take() else {
                 continue;
             };
-            let _rest = (deadline != Deadline::Now).then(current::Rest::begin);
+            let _blocking = (deadline != Deadline::Now).then(Blocking::begin);
             if let Err(handle) = handle.join(deadline) {
                 self.offer(handle);
                 return false;
             }
             record.is_joined.store(true, SeqCst);
             record.changed.notify_all();
-            lock(aftermath()).finished.retain(|thread| thread != self);
+            lock(endings()).finished.retain(|thread| thread != self);
         }
         true
-    }
-}
-
-impl Listed for Thread {
-    fn describe(&self, stats: &mut Stats) {
-        stats.threads = 1;
-        if self.is_stuck() {
-            stats.state = State::Stuck;
-        } else if self.told_to_stop().is_some() {
-            stats.state = State::Cancelled;
-        }
-    }
-
-    fn wait_if_stopping(&self, deadline: Deadline) -> Vec<Thread> {
-        let stopping = self.told_to_stop().map(|_| self);
-        not_joined(stopping, deadline)
     }
 }
 
@@ -165,13 +144,13 @@ pub(crate) fn not_joined<'a>(
 }
 
 pub(super) fn join_finished(deadline: Deadline) -> Vec<Thread> {
-    let finished = lock(aftermath()).finished.clone();
+    let finished = lock(endings()).finished.clone();
     not_joined(&finished, deadline)
 }
 
 /// The outcome of a wait for threads that were told to stop. Those `left` are stuck, if they had
 /// any time at all.
-pub(crate) fn verdict(left: Vec<Thread>, deadline: Deadline) -> Result<()> {
+pub(crate) fn mark_stuck(left: Vec<Thread>, deadline: Deadline) -> Result<()> {
     if deadline != Deadline::Now {
         for thread in &left {
             thread.0.is_stuck.store(true, SeqCst);
@@ -198,7 +177,7 @@ pub(crate) fn still_running(mut threads: Vec<Thread>) -> Result<()> {
 
 pub(super) fn note_expired(start: Instant, timeout: Duration) {
     if timeout > LAST_CHANCE {
-        lock(aftermath()).expired = Some((start, timeout));
+        lock(endings()).expired = Some((start, timeout));
     }
 }
 
@@ -213,7 +192,7 @@ pub(crate) fn wait_or_report(
     if timeout.is_zero() {
         return;
     }
-    let expired = lock(aftermath()).expired;
+    let expired = lock(endings()).expired;
     let has_had_its_time = (signalled.zip(expired))
         .is_some_and(|(signalled, (start, length))| signalled <= start && timeout <= length);
     let allowed = match has_had_its_time {
@@ -230,7 +209,7 @@ pub(crate) fn wait_or_report(
 
 /// Marks and names the threads that have outstayed `timeout`, if there are any.
 pub(crate) fn report(left: Vec<Thread>, timeout: Duration) {
-    if let Err(stuck) = verdict(left, Deadline::Never) {
+    if let Err(stuck) = mark_stuck(left, Deadline::Never) {
         output::warn(&format!(
             "stuck: {stuck} after {timeout:?}, and will clean up on return. To stop sooner, check for cancellation in long callbacks, and give a blocking source an interrupt"
         ));

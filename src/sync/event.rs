@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 
+use super::hooks::Blocking;
 use super::{AtomicUsize, Condvar, Mutex, MutexGuard, crowding, lock};
 use crate::Deadline;
-use crate::registry::current::Rest;
 
 /// For this long a waiter keeps its core.
 const SPIN: Duration = Duration::from_nanos(1500);
@@ -116,35 +116,35 @@ impl Event {
 
     /// Spins briefly and then sleeps, until `ready` or the deadline. Returns whether it was ready.
     ///
-    /// `rival` gives the progress of a thread that holds a lock which the caller needs next, such as
-    /// Python's GIL, or `None`. The spin goes on while that thread advances: it is about to let go,
-    /// and asking for the lock now would put the caller to sleep on it.
+    /// `contender` gives the progress of a thread that holds a lock which the caller needs next, such
+    /// as Python's GIL, or `None`. The spin goes on while that thread advances: it is about to let
+    /// go, and asking for the lock now would put the caller to sleep on it.
     pub fn wait(
         &self,
         deadline: Deadline,
         ready: impl Fn() -> bool,
-        rival: impl Fn() -> Option<u64>,
+        contender: impl Fn() -> Option<u64>,
     ) -> bool {
         if deadline == Deadline::Now {
             return ready();
         }
-        self.as_waiter(|| self.spin_for(&ready, rival) || self.sleep(deadline, &ready))
+        self.as_waiter(|| self.spin_for(&ready, contender) || self.sleep(deadline, &ready))
     }
 
     /// The first half of [`Event::wait`], for a thread that has somewhere else to sleep.
-    pub fn spin(&self, ready: impl Fn() -> bool, rival: impl Fn() -> Option<u64>) -> bool {
-        self.as_waiter(|| self.spin_for(ready, rival))
+    pub fn spin(&self, ready: impl Fn() -> bool, contender: impl Fn() -> Option<u64>) -> bool {
+        self.as_waiter(|| self.spin_for(ready, contender))
     }
 
     fn as_waiter(&self, wait: impl FnOnce() -> bool) -> bool {
-        let _rest = Rest::begin();
+        let _blocking = Blocking::begin();
         self.spinning.waiters.fetch_add(1, Relaxed);
         let is_ready = wait();
         self.spinning.waiters.fetch_sub(1, Relaxed);
         is_ready
     }
 
-    fn spin_for(&self, ready: impl Fn() -> bool, rival: impl Fn() -> Option<u64>) -> bool {
+    fn spin_for(&self, ready: impl Fn() -> bool, contender: impl Fn() -> Option<u64>) -> bool {
         if cfg!(loom) {
             return false;
         }
@@ -163,7 +163,7 @@ impl Event {
             }
             spent = start.elapsed();
             if ready() {
-                let progress = rival();
+                let progress = contender();
                 if progress != last_advance.0 {
                     last_advance = (progress, spent);
                 }
@@ -187,7 +187,7 @@ impl Event {
         if is_ready || deadline == Deadline::Now {
             return is_ready;
         }
-        let _rest = Rest::begin();
+        let _blocking = Blocking::begin();
         let mut sleepers = lock(&self.sleepers);
         sleepers.count_time();
         sleepers.present += 1;

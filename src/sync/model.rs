@@ -6,9 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use crossbeam_channel::{TryRecvError, TrySendError};
+use loom::sync::Mutex;
 use loom::sync::atomic::fence;
-
-use super::{Mutex, lock};
 
 /// Runs `body` in every order of its threads that has up to three preemptions, or as many as
 /// `LOOM_MAX_PREEMPTIONS` says.
@@ -79,7 +78,7 @@ pub fn unbounded<T>() -> (Sender<T>, Receiver<T>) {
 
 impl<T> End<T> {
     fn step<R>(&self, step: impl FnOnce(&mut VecDeque<T>) -> R) -> R {
-        fenced(Ordering::SeqCst, || step(&mut lock(&self.0)))
+        fenced(Ordering::SeqCst, || step(&mut self.0.lock().unwrap()))
     }
 
     pub fn try_send(&self, item: T) -> Result<(), TrySendError<T>> {

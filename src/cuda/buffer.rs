@@ -4,22 +4,29 @@
 //! 2. the next copy waits for the consumer's streams, on the GPU;
 //! 3. the next worker waits for the copy, on the host, so it fills while the consumer still reads.
 
-use super::context::{Event, Stream};
+use super::context::{CudaEvent, Stream};
 use super::memory::Memory;
 use crate::Result;
 
 /// The right to one pinned slot and its device buffer. It is moved, never shared.
-pub(super) struct Lane {
+pub(super) struct Buffer {
     pub(super) index: usize,
-    copied: Event,
+    copied: CudaEvent,
     /// The streams that the last batch was used on.
     readers: Vec<Stream>,
     /// One for each reader, and spare ones from earlier batches.
-    released: Vec<Event>,
+    released: Vec<CudaEvent>,
 }
 
-impl Lane {
-    pub(super) fn new(index: usize, copied: Event) -> Self {
+/// A buffer whose copy has been started.
+pub(super) struct Transfer {
+    pub(super) buffer: Buffer,
+    pub(super) bytes: usize,
+    pub(super) tag: u64,
+}
+
+impl Buffer {
+    pub(super) fn new(index: usize, copied: CudaEvent) -> Self {
         Self {
             index,
             copied,

@@ -11,7 +11,7 @@ use super::row::Row;
 /// While nobody takes the text, lines beyond this many bytes are dropped.
 const BACKLOG_LIMIT: usize = 1 << 20;
 
-pub(super) struct Sheet {
+pub(super) struct Bars {
     pub(super) style: Style,
     /// Columns and rows, where they are known.
     pub(super) size: (Option<usize>, Option<usize>),
@@ -22,7 +22,7 @@ pub(super) struct Sheet {
     canvas: Canvas,
 }
 
-impl Sheet {
+impl Bars {
     pub(super) fn new(style: Style, is_paused: bool) -> Self {
         Self {
             style,

@@ -10,21 +10,21 @@ use std::time::Instant;
 use super::counter::Counter;
 use super::options::{self, Options, Output, Style};
 use super::row::Row;
-use super::screen::{PATIENCE, Place, Screen};
+use super::screen::{Destination, PATIENCE, Screen};
 use crate::os::fork::PerProcess;
 use crate::os::{output, terminal};
 use crate::sync::plain;
 use crate::{Deadline, env, text};
 
 #[derive(Default)]
-struct Board {
-    screens: Vec<Arc<Screen>>,
+struct Screens {
+    open: Vec<Arc<Screen>>,
     pauses: usize,
 }
 
-fn board() -> MutexGuard<'static, Board> {
-    static BOARD: PerProcess<Mutex<Board>> = PerProcess::new();
-    plain::lock(BOARD.get())
+fn screens() -> MutexGuard<'static, Screens> {
+    static SCREENS: PerProcess<Mutex<Screens>> = PerProcess::new();
+    plain::lock(SCREENS.get())
 }
 
 /// Puts a bar on its screen. It has none if this rank does not draw, or stderr is closed.
@@ -32,7 +32,7 @@ pub(super) fn open(mut options: Options, bar: &Arc<Counter>) -> crate::Result<Op
     let Some(role) = options.role() else {
         return Ok(None);
     };
-    let Some((place, file)) = locate(std::mem::take(&mut options.output)) else {
+    let Some((destination, file)) = locate(std::mem::take(&mut options.output)) else {
         return Ok(None);
     };
     let can_redraw = file.as_ref().is_some_and(File::is_terminal)
@@ -52,27 +52,27 @@ pub(super) fn open(mut options: Options, bar: &Arc<Counter>) -> crate::Result<Op
         Instant::now(),
     );
 
-    let mut board = board();
-    board.screens.retain(|screen| screen.is_worth_keeping());
-    let same = |screen: &&Arc<Screen>| (screen.place, screen.style) == (place, style);
-    let screen = board.screens.iter().find(same).cloned().unwrap_or_else(|| {
-        let screen = Screen::new(place, style, board.pauses > 0);
-        board.screens.push(screen.clone());
+    let mut all = screens();
+    all.open.retain(|screen| screen.is_worth_keeping());
+    let same = |screen: &&Arc<Screen>| (screen.destination, screen.style) == (destination, style);
+    let screen = all.open.iter().find(same).cloned().unwrap_or_else(|| {
+        let screen = Screen::new(destination, style, all.pauses > 0);
+        all.open.push(screen.clone());
         screen
     });
     screen.open(row, file)?;
     Ok(Some(screen))
 }
 
-fn locate(output: Output) -> Option<(Place, Option<File>)> {
+fn locate(output: Output) -> Option<(Destination, Option<File>)> {
     let file = File::from(match output {
-        Output::Capture(name) => return Some((Place::Capture(name), None)),
+        Output::Capture(name) => return Some((Destination::Capture(name), None)),
         Output::Descriptor(fd) => fd,
         Output::Stderr => terminal::duplicate(output::STDERR).ok()?,
     });
     let about = file.metadata().ok()?;
     let (device, inode) = (about.dev(), about.ino());
-    Some((Place::File { device, inode }, Some(file)))
+    Some((Destination::File { device, inode }, Some(file)))
 }
 
 /// Prints a line on stderr, above any bars there, on whichever rank calls it.
@@ -80,10 +80,10 @@ fn locate(output: Output) -> Option<(Place, Option<File>)> {
 /// Control characters are spelt out. If stderr stays full for a second, the line is dropped.
 pub fn print(message: &str) {
     let line = text::lines(message);
-    let stderr = locate(Output::Stderr).map(|(place, _)| place);
-    let mut screens = board().screens.clone();
-    screens.retain(|screen| Some(screen.place) == stderr);
-    if !screens.iter().any(|screen| screen.print(&line)) {
+    let stderr = locate(Output::Stderr).map(|(destination, _)| destination);
+    let mut shown = screens().open.clone();
+    shown.retain(|screen| Some(screen.destination) == stderr);
+    if !shown.iter().any(|screen| screen.print(&line)) {
         print_alone(&(line + "\n"));
     }
 }
@@ -115,12 +115,12 @@ pub fn resume() {
 }
 
 fn change_pauses(change: fn(usize) -> usize) -> Vec<Arc<Screen>> {
-    let mut board = board();
-    board.pauses = change(board.pauses);
-    let mut redrawn = board.screens.clone();
+    let mut all = screens();
+    all.pauses = change(all.pauses);
+    let mut redrawn = all.open.clone();
     redrawn.retain(|screen| screen.style != Style::Log);
     redrawn
         .iter()
-        .for_each(|screen| screen.pause(board.pauses > 0));
+        .for_each(|screen| screen.pause(all.pauses > 0));
     redrawn
 }

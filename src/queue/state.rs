@@ -11,6 +11,8 @@ use crate::registry::{Listed, State, Stats, exit};
 use crate::sync::{AtomicU64, AtomicUsize, Event, Mutex, lock};
 use crate::{Error, Result, Status};
 
+pub(crate) const CLOSED: Error = Error::fixed(Status::Closed, "the stream has ended");
+
 /// Closed or failed: nothing more goes in.
 pub(super) const ENDED: usize = 1;
 /// Nothing more comes out either.
@@ -18,23 +20,23 @@ pub(super) const CANCELLED: usize = 2;
 /// No consumer is left, so whoever finds an item releases it.
 pub(super) const ABANDONED: usize = 4;
 
-const LANES: usize = if cfg!(loom) { 1 } else { 8 };
+const STRIPES: usize = if cfg!(loom) { 1 } else { 8 };
 
 /// Which cache line a handle counts on, so that handles do not contend.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Lane(pub(super) usize);
+pub(crate) struct Stripe(pub(super) usize);
 
 #[derive(Default)]
-pub(super) struct Counter([CachePadded<AtomicU64>; LANES]);
+pub(super) struct StripedCounter([CachePadded<AtomicU64>; STRIPES]);
 
-impl Counter {
+impl StripedCounter {
     #[inline]
-    pub(super) fn lane(&self, lane: Lane) -> &AtomicU64 {
-        &self.0[lane.0 % LANES]
+    pub(super) fn stripe(&self, stripe: Stripe) -> &AtomicU64 {
+        &self.0[stripe.0 % STRIPES]
     }
 
     pub(super) fn total(&self) -> u64 {
-        self.0.iter().map(|lane| lane.load(SeqCst)).sum()
+        self.0.iter().map(|stripe| stripe.load(SeqCst)).sum()
     }
 }
 
@@ -45,20 +47,20 @@ struct Reasons {
 }
 
 #[derive(Default)]
-pub(crate) struct Gate {
+pub(crate) struct QueueState {
     pub(super) capacity: usize,
     cancel_on_failure: bool,
     flags: AtomicUsize,
     reasons: Mutex<Reasons>,
     /// A put counts itself before it looks at the flags, and takes that back if it is refused.
-    pub(super) produced: Counter,
-    pub(super) consumed: Counter,
+    pub(super) produced: StripedCounter,
+    pub(super) consumed: StripedCounter,
     pub(super) released: AtomicU64,
     pub(super) room: Event,
     pub(super) items: Event,
 }
 
-impl Gate {
+impl QueueState {
     pub(crate) fn new(capacity: usize, cancel_on_failure: bool) -> Self {
         Self {
             capacity,
@@ -106,7 +108,7 @@ impl Gate {
         let reasons = lock(&self.reasons);
         let failure = reasons.end.as_ref().filter(|end| is_failure(end));
         let reason = failure.or(reasons.cancel.as_ref()).or(reasons.end.as_ref());
-        let reason = reason.cloned().unwrap_or(super::CLOSED);
+        let reason = reason.cloned().unwrap_or(CLOSED);
         drop(reasons);
         exit::deliver(reason)
     }
@@ -121,7 +123,7 @@ fn is_failure(end: &Error) -> bool {
     end.status() != Status::Closed
 }
 
-impl Listed for Gate {
+impl Listed for QueueState {
     fn describe(&self, stats: &mut Stats) {
         let reasons = lock(&self.reasons);
         stats.state = match (&reasons.end, &reasons.cancel) {
