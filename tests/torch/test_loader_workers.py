@@ -320,7 +320,7 @@ def test_errors_of_iterables_collate_fn_and_worker_init_fn_say_where():
         ({"multiprocessing_context": "spawn", "num_workers": 1}, "threads.*unhang.prefetch"),
         ({"timeout": 1}, "add workers"),
         ({"num_workers": -1}, "num_workers must be 0 or more, not -1"),
-        ({"num_workers": "4"}, "num_workers must be a whole number, not '4'"),
+        ({"num_workers": "4"}, "num_workers must be an integer, not '4'"),
         ({"num_workers": 1, "prefetch_factor": 0}, "prefetch_factor must be 1 or more"),
         ({"device": "gpu"}, "device must be 'cuda'.*not 'gpu'"),
         ({"pin_memory_device": "xpu"}, "only for CUDA"),

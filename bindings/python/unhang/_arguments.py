@@ -8,15 +8,31 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def integer(value: Any, name: str, minimum: int | None = None) -> int:
-    """`value` as an int that fits a C size."""
+def integer(
+    value: Any,
+    name: str,
+    minimum: int | None = None,
+    maximum: int | None = None,
+    *,
+    bools: bool = True,
+) -> int:
+    """`value` as an int in that range. Beyond what a C size holds, it is the nearest that fits."""
     try:
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+        number = None
+    if number is None or (isinstance(value, bool) and not bools):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be {minimum} or more, not {number}")
+    if maximum is not None and number > maximum:
+        raise ValueError(f"{name} must be {maximum} or less, not {number}")
     return max(-sys.maxsize, min(number, sys.maxsize))
+
+
+def int32(value: Any, name: str, minimum: int = 0, *, bools: bool = False) -> int:
+    """A rank, a process id or a signal's number."""
+    return integer(value, name, minimum, 2**31 - 1, bools=bools)
 
 
 def name_or(value: object, default: str, name: str = "name") -> str:

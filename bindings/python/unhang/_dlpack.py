@@ -6,9 +6,10 @@ A view never reaches outside the memory that it was made from.
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterable
 from typing import SupportsIndex
+
+from unhang import _arguments
 
 CPU, CUDA = 1, 2
 
@@ -51,8 +52,9 @@ class View:
         offset: SupportsIndex,
     ) -> None:
         name = _type_name(dtype)
-        lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-        start, item_bytes = operator.index(offset), _TYPES[name][1] // 8
+        given = shape if isinstance(shape, Iterable) else [shape]
+        lengths = tuple(_arguments.integer(length, "each length of shape") for length in given)
+        start, item_bytes = _arguments.integer(offset, "offset"), _TYPES[name][1] // 8
         if any(length < 0 for length in lengths):
             raise ValueError(f"shape is {lengths}; pass lengths that are not negative")
         if start < 0 or start % item_bytes:

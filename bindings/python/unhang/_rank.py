@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from unhang import _arguments, _native
 
 _UNKNOWN = -1
-_LARGEST = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -45,13 +44,7 @@ def numbers(given: Rank) -> tuple[int, int, int]:
     """The three numbers as the C API takes them."""
     size, local = given.world_size, given.local_rank
     return (
-        _whole("rank", given.rank, 0),
-        _UNKNOWN if size is None else _whole("world_size", size, 1),
-        _UNKNOWN if local is None else _whole("local_rank", local, 0),
+        _arguments.int32(given.rank, "rank", bools=True),
+        _UNKNOWN if size is None else _arguments.int32(size, "world_size", 1, bools=True),
+        _UNKNOWN if local is None else _arguments.int32(local, "local_rank", bools=True),
     )
-
-
-def _whole(name: str, given: int, least: int) -> int:
-    if _arguments.integer(given, name, least) > _LARGEST:
-        raise ValueError(f"{name} must be {_LARGEST} or less, not {given}")
-    return int(given)

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import operator
 import re
 import sys
 from collections.abc import Callable
 from typing import Any, SupportsIndex, TypeVar
 
-from . import _native
+from . import _arguments, _native
 from ._dlpack import CPU, CUDA, Shape, View, stream_handle
 from ._errors import Closed, Error, Unavailable
 
@@ -41,13 +40,6 @@ def _device_index(device: Any) -> int:
     if not match:
         raise ValueError(f"device is {device!r}; name one GPU by its number, as 0 or 'cuda:0'")
     return int(match[1])
-
-
-def _size(value: SupportsIndex, name: str, least: int) -> int:
-    size = operator.index(value)
-    if not least <= size <= sys.maxsize:
-        raise ValueError(f"{name} is {size}; pass a size from {least} to {sys.maxsize}")
-    return size
 
 
 class Batch:
@@ -140,7 +132,9 @@ class Slot(_native.FeedSlot):
     def _unsent(self, nbytes: SupportsIndex | None) -> tuple[Feed, int]:
         if self._feed is None:
             raise ValueError("this slot has been sent or discarded already; acquire another")
-        return self._feed, self.nbytes if nbytes is None else _size(nbytes, "nbytes", 0)
+        return self._feed, self.nbytes if nbytes is None else _arguments.integer(
+            nbytes, "nbytes", 0, sys.maxsize
+        )
 
     def __enter__(self) -> Slot:
         return self
@@ -164,8 +158,8 @@ class Feed:
         name: str | None = None,
     ) -> None:
         self.device = _device_index(device)
-        self.slot_bytes = _size(slot_bytes, "slot_bytes", 1)
-        self.slots = _size(slots, "slots", 1)
+        self.slot_bytes = _arguments.integer(slot_bytes, "slot_bytes", 1, sys.maxsize)
+        self.slots = _arguments.integer(slots, "slots", 1, sys.maxsize)
         self._tags = itertools.count(1)
         self._infos: dict[int, Any] = {}
         # Kept here by message, not in the library, so that the collector sees a cycle through one.

@@ -46,9 +46,7 @@ class Pool(Executor):
     ) -> None:
         if max_workers is None:
             max_workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-        count = _arguments.integer(max_workers, "max_workers", minimum=1)
-        if count > _MOST_WORKERS:
-            raise ValueError(f"max_workers must be {_MOST_WORKERS} or fewer, not {max_workers}")
+        count = _arguments.integer(max_workers, "max_workers", 1, _MOST_WORKERS)
         name = _arguments.name_or(
             thread_name_prefix, f"pool-{next(_numbers)}", "thread_name_prefix"
         )

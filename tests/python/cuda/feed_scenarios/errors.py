@@ -14,15 +14,24 @@ def bad_arguments_are_named():
     for device in ("cuda", "cpu", None, 1.5, True, 2**40):
         raises(ValueError, f"device is {device!r}", Feed, device, SIZE)
     for size in (0, -1, 2**62, 2**70):
-        raises(ValueError, f"slot_bytes is {size}", Feed, 0, size)
+        raises(
+            ValueError, f"slot_bytes is {size}" if size == 2**62 else f"not {size}", Feed, 0, size
+        )
     for slots in (0, -1, 5000):
-        raises(ValueError, f"slots is {slots}", Feed, 0, SIZE, slots=slots)
+        raises(
+            ValueError,
+            f"slots is {slots}" if slots > 0 else f"not {slots}",
+            Feed,
+            0,
+            SIZE,
+            slots=slots,
+        )
     raises(unhang.Exhausted, "CUDA_ERROR_OUT_OF_MEMORY", Feed, 0, 2**50)
 
     feed = Feed(0, SIZE)
     slot = filled(feed, 1)
     raises(ValueError, f"{SIZE + 1} bytes does not fit a slot of {SIZE}", slot.submit, SIZE + 1)
-    raises(ValueError, "nbytes is -1", slot.send, -1)
+    raises(ValueError, "nbytes must be 0 or more, not -1", slot.send, -1)
     raises(ValueError, "timeout", feed.acquire, -1)
     batch = slot.send(100)
     raises(ValueError, "sent or discarded", slot.send)

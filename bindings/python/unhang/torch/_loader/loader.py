@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.utils.data import Dataset, IterableDataset, IterDataPipe, Sampler
 
+from unhang import _arguments
+
 from .crew import Crew
 from .history import History
 from .iterator import LoaderIterator, LoaderStats
@@ -24,13 +26,6 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 _USE_PROCESSES = "wrap a stock loader: unhang.prefetch(torch.utils.data.DataLoader(...))"
-
-
-def _check_count(name: str, value: Any, least: int) -> None:
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be {least} or more, not {value}")
 
 
 def _check_device(device: Any) -> None:
@@ -86,9 +81,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 f"pin_memory_device={pin_memory_device!r} cannot be honoured, because memory is "
                 f"pinned only for CUDA: leave it out, or {_USE_PROCESSES}"
             )
-        _check_count("num_workers", num_workers, 0)
+        _arguments.integer(num_workers, "num_workers", 0)
         if prefetch_factor is not None:
-            _check_count("prefetch_factor", prefetch_factor, 1)
+            _arguments.integer(prefetch_factor, "prefetch_factor", 1)
         if timeout > 0 and num_workers == 0:
             raise ValueError(
                 f"timeout={timeout} cannot be honoured with num_workers=0, because the trainer's "
