@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -90,6 +91,27 @@ def test_a_cancelled_wait_and_the_end_of_the_block_raise_peer_failed(start):
     assert killed.status == -signal.SIGKILL
     assert [rank[:2] for rank in others] == [(FOLLOWED, "0\n")] * 3
     assert not any("Traceback" in rank.err for rank in others)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="TaskGroup came with Python 3.11")
+def test_followers_hear_the_errors_inside_a_group(start):
+    source = """
+        import asyncio
+        async def load():
+            raise MemoryError("no room")
+        async def nest(inner):
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(inner)
+        with joined() as guard:
+            meet("ready")
+            if RANK == 1:
+                asyncio.run(nest(nest(load())))
+            threading.Event().wait()
+    """
+    with start(source) as job:
+        ended = job.wait()
+    assert [rank.status for rank in ended] == [FOLLOWED, 1, FOLLOWED, FOLLOWED]
+    assert all("MemoryError: no room (in ExceptionGroup: unhandled" in rank.err for rank in ended)
 
 
 def test_a_protected_section_holds_every_rank_and_sigterm(start):

@@ -144,12 +144,60 @@ def test_what_is_wrapped_works_as_before(tmp_path):
         import pickle, subprocess
         assert pickle.loads(pickle.dumps(os._exit)) is os._exit
         assert sys.excepthook is sys.__excepthook__
+        assert os.execve in os.supports_fd
+        class Holder:
+            leave = os._exit
+        assert Holder().leave is os._exit
+        for bad in (
+            lambda: os._exit(),
+            lambda: os._exit(0.0),
+            lambda: os.execv(None, ["a"]),
+            lambda: os.execv("/bin/true", []),
+            lambda: subprocess.Popen(),
+            lambda: subprocess.Popen(["true"], env=5),
+        ):
+            try:
+                bad()
+            except Exception as error:
+                print(repr(error))
+        assert "unhang" not in sys.modules or sys.modules["unhang"].current_guard()
+
+        subprocess.run(["true"], env=os.environb, check=True)
+        subprocess.run([b"true"], env={}, check=True)
+        subprocess.run(args=iter(["true"]), check=True)
+        for question in ("./mpirun --version", "./torchrun --help", "ls ./mpirun"):
+            subprocess.run(question.split(), check=True)
+            subprocess.run(question, shell=True, check=True)
+        command = [sys.executable, "-m", "keyword"]
+        assert subprocess.run(command, env={**os.environ, "RANK": "0"}).args is command
+
         sys.argv.clear()
         os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone")
         subprocess.run(["echo", "relative"])
         subprocess.run([sys.executable, "-m", "token"], check=True)
     """
-    assert run_alone(tmp_path, source, command=UNHANG_RUN) == (0, "relative\n", "")
+    for launcher in ("mpirun", "torchrun"):
+        (tmp_path / launcher).symlink_to("/bin/echo")
+    plain, guarded = (run_alone(tmp_path, source, command=how) for how in ((), UNHANG_RUN))
+    assert (plain.status, plain.err) == (0, "")
+    assert guarded == plain
+
+
+@pytest.mark.parametrize(
+    "command", ["['./mpirun', '-n', '2', 'python', 'a.py']", "'./mpirun -n 2 a.py', shell=True"]
+)
+def test_a_launcher_with_something_to_launch_is_warned_of(tmp_path, command):
+    (tmp_path / "mpirun").symlink_to("/bin/true")
+    ended = run_alone(tmp_path, f"import subprocess; subprocess.run({command})", command=UNHANG_RUN)
+    assert ended.err.startswith("unhang: cannot guard the ranks that this script starts")
+
+
+@pytest.mark.parametrize("flag", ["--local-rank=1", "--local_rank=1"])
+@pytest.mark.parametrize("words", [["app.py"], ["-m", "app"], ["--", "app.py"]])
+def test_a_local_rank_before_run_goes_to_the_script(tmp_path, flag, words):
+    (tmp_path / "app.py").write_text("import sys; print(*sys.argv[1:])")
+    ended = run([*UNHANG_RUN[:-1], flag, "run", *words, "--lr"], cwd=tmp_path)
+    assert (ended.returncode, ended.stdout) == (0, f"{flag} --lr\n")
 
 
 def test_a_rank_that_runs_its_script_as_a_helper_keeps_its_place(tmp_path):

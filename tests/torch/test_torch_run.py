@@ -235,3 +235,17 @@ def test_a_hugging_face_trainer(tmp_path):
     assert all("FloatingPointError: the loss is NaN" in rank.err for rank in ended)
     assert [rank.err.count("Traceback") for rank in ended] == [0, 1]
     assert (tmp_path / "out/checkpoint-2/model.safetensors").exists()
+
+
+@pytest.mark.every_torch
+def test_under_torch_distributed_launch(tmp_path):
+    source = """
+        import unhang
+        mark(f"rank{RANK}", (sys.argv[1:], unhang.current_guard() is not None))
+    """
+    launch = [word.replace(".run", ".launch") for word in torchrun(2, "-m", "unhang", "run")]
+    with Job(tmp_path, source) as job:
+        assert job.start(*launch).wait()[0].status == 0
+    assert [job.read(f"rank{r}") for r in (0, 1)] == [
+        f"(['--local-rank={r}'], True)" for r in (0, 1)
+    ]

@@ -29,6 +29,9 @@ _ANSWERS: dict[str, Callable[[], str]] = {
 def main(argv: list[str] | None = None) -> int:
     """Runs the command line, and returns the exit status."""
     command, *rest = (sys.argv[1:] if argv is None else argv) or [""]
+    # torch.distributed.launch and DeepSpeed put this straight after the module's name.
+    if command.startswith(("--local-rank=", "--local_rank=")) and rest:
+        command, rest = rest[0], [command, *rest[1:]] if rest[0] == "run" else rest[1:]
     if command in _COMMANDS:
         status: int | None = importlib.import_module(_COMMANDS[command]).main(rest)
         return status or 0

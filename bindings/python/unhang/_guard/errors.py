@@ -94,8 +94,27 @@ def reason(error: BaseException) -> BaseException:
     return error
 
 
+def _is_a(error: BaseException, *names: str) -> bool:
+    """By name, for classes whose packages may not be loaded."""
+    return any(kind.__name__ in names for kind in type(error).__mro__)
+
+
+def _leaves(error: Any) -> list[BaseException]:
+    if not _is_a(error, "BaseExceptionGroup"):
+        return [error]
+    return [leaf for each in error.exceptions for leaf in _leaves(each)]
+
+
+def message(error: BaseException) -> str:
+    """What the other ranks hear. A group's own text says only that there were errors."""
+    leaves = _leaves(error)
+    if leaves[0] is error:
+        return describe(error)
+    return f"{'; '.join(dict.fromkeys(map(describe, leaves)))} (in {describe(error)})"
+
+
 def from_engine(error: BaseException) -> bool:
-    return any(kind.__name__ in _ENGINE_ERRORS for kind in type(error).__mro__)
+    return all(_is_a(leaf, *_ENGINE_ERRORS) for leaf in _leaves(error))
 
 
 def full_traceback(error: BaseException) -> str | None:

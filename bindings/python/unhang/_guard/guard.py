@@ -13,7 +13,7 @@ from types import FrameType, TracebackType
 from typing import Literal, TypeVar
 
 from unhang import _arguments, _exit, _native
-from unhang._errors import Closed, Forked, describe
+from unhang._errors import Closed, Forked
 from unhang._guard import errors, marks, options, output
 from unhang._guard.errors import PeerFailed
 from unhang._guard.options import Default, DefaultWord, Hook, Path, Rendezvous, Signal
@@ -222,7 +222,7 @@ class Guard:
 
     def adopt(self, pid: int) -> None:
         """Makes a child of this process die with it, even if it is killed with SIGKILL."""
-        self._handle.adopt(options.whole_number("pid", pid, 1))
+        self._handle.adopt(_arguments.int32(pid, "pid", 1))
 
     def disarm(self) -> None:
         """Ends the deadline, for a program that has caught the failure and goes on."""
@@ -274,7 +274,7 @@ class Guard:
             reason = errors.reason(error)
             trace = errors.full_traceback(reason)
             reported = self._handle.fail(
-                _arguments.encoded(describe(reason)),
+                _arguments.encoded(errors.message(reason)),
                 _arguments.encoded(trace) if trace else None,
                 errors.exit_status(error),
                 errors.from_engine(reason),
@@ -331,6 +331,16 @@ def open_guards() -> list[Guard]:
 def fail_all(error: BaseException) -> None:
     for each in open_guards():
         each.fail(error)
+
+
+def watched(function: Callable[..., object], *arguments: object) -> object:
+    """Calls it. An error that leaves it fails every open guard, and goes on."""
+    try:
+        return function(*arguments)
+    except BaseException as error:
+        if not errors.is_success(error):
+            fail_all(error)
+        raise
 
 
 def finish_all() -> None:

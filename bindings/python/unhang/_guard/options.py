@@ -5,14 +5,13 @@ from __future__ import annotations
 import builtins
 import math
 import numbers
-import operator
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, runtime_checkable
 
-from unhang import _native
+from unhang import _arguments, _native
 
 Hook = Callable[[], object]
 Signal = int | str
@@ -71,14 +70,6 @@ def deadline_action(word: str | None) -> int:
     return actions[word.strip().lower()]
 
 
-def whole_number(name: str, value: int, least: int = 0) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= value < 2**31:
-        raise ValueError(f"{name} must be from {least} to {2**31 - 1}, not {value!r}")
-    return operator.index(value)
-
-
 def signal_numbers(signals: Iterable[Signal] | Signal | None) -> list[int]:
     """From numbers or names ("SIGTERM", "term"), one or several."""
     if signals is None:
@@ -91,7 +82,7 @@ def signal_numbers(signals: Iterable[Signal] | Signal | None) -> list[int]:
             name = "SIG" + given.strip().upper().removeprefix("SIG")
             number = int(signal.Signals.__members__.get(name, 0))
         else:
-            number = whole_number("each of stop_signals", given)
+            number = _arguments.int32(given, "each of stop_signals")
         if number not in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             raise ValueError(f"stop_signals: {given!r} is no signal that a program can catch")
         found.add(number)
@@ -105,10 +96,10 @@ def rank_info(
         return None
     if rank is None or world_size is None:
         raise ValueError("give rank and world_size together, or neither to have them detected")
-    rank, world_size = whole_number("rank", rank), whole_number("world_size", world_size, 1)
+    rank, world_size = _arguments.int32(rank, "rank"), _arguments.int32(world_size, "world_size", 1)
     if rank >= world_size:
         raise ValueError(f"rank must be below world_size, but it is {rank} of {world_size}")
-    local = UNKNOWN if local_rank is None else whole_number("local_rank", local_rank)
+    local = UNKNOWN if local_rank is None else _arguments.int32(local_rank, "local_rank")
     return rank, world_size, local
 
 

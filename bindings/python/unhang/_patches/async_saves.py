@@ -1,4 +1,4 @@
-"""Follows PyTorch's `async_save`, so that neither a destroy nor a rank's error cuts one short."""
+"""Follows PyTorch's `async_save`: no destroy or error cuts one short, and none fails unseen."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ import functools
 import os
 import threading
 import time
+import weakref
 from typing import Any
 
+from unhang import _exit
+from unhang._errors import describe
 from unhang._guard.errors import failed_status
 from unhang._guard.marks import protect
 from unhang._patches import table
@@ -21,9 +24,40 @@ _POLL_SECONDS = 0.02
 _in_flight: set[concurrent.futures.Future[Any]] = set()
 # The threads of the async saves that every rank has joined, and which need only time to finish.
 _writing: set[int] = set()
+_unread: weakref.WeakSet[_Save] = weakref.WeakSet()
 _this_thread = threading.local()
 os.register_at_fork(after_in_child=_in_flight.clear)
 os.register_at_fork(after_in_child=_writing.clear)
+
+
+class _Save(concurrent.futures.Future[Any]):
+    """Prints its error once nobody is likely to ask for it any more."""
+
+    _reader: int | None = None  # the process that has yet to hear of it
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self._reader = None
+        return error
+
+    def result(self, timeout: float | None = None) -> Any:
+        try:
+            self.exception(timeout)
+            return super().result()
+        finally:
+            del self  # or its error's traceback would keep it alive
+
+    def report(self) -> None:
+        is_due = self._reader == os.getpid() and self.done() and not self.cancelled()
+        if is_due and (error := self.exception()) is not None:
+            _exit.warn(f"an async_save failed, and nothing read its future: {describe(error)}")
+
+    __del__ = report
+
+
+def report_unread_errors() -> None:
+    for save in list(_unread):
+        save.report()
 
 
 def is_async_save() -> bool:
@@ -78,8 +112,11 @@ def _tracking(executor: Any) -> Any:
 
     class Tracking(executor):  # type: ignore[misc]
         def submit(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+            report_unread_errors()
             collective = needs_other_ranks(kwargs)
             future = super().submit(_run_async, protected(function, collective), *args, **kwargs)
+            future.__class__, future._reader = _Save, os.getpid()
+            _unread.add(future)
             _in_flight.add(future)
             future.add_done_callback(_in_flight.discard)
             return future
@@ -87,7 +124,9 @@ def _tracking(executor: Any) -> Any:
     return Tracking
 
 
+@functools.cache
 def track_async_saves() -> None:
+    _exit.after_jobs(report_unread_errors)
     for executor in (table.ASYNC_SAVE, table.ASYNC_THREAD, table.ASYNC_PROCESS):
         wrap(executor, _tracking)
     wrap(table.DCP_WRITE, _note_writing)

@@ -69,7 +69,7 @@ def needs_other_ranks(arguments: dict[str, Any]) -> bool:
 def _distributed_save(function: Function) -> Function:
     @functools.wraps(function)
     def save(*args: Any, **kwargs: Any) -> Any:
-        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+        arguments = inspect.signature(function).bind_partial(*args, **kwargs).arguments
         # Without collectives each rank's files are a whole checkpoint, which is worth waiting for.
         collective = needs_other_ranks(arguments) and arguments.get("use_collectives", True)
         return protected(function, collective)(*args, **kwargs)

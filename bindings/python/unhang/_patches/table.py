@@ -44,7 +44,7 @@ def rows() -> list[Patch]:
 _C10D = "torch.distributed.distributed_c10d"
 _DCP = "torch.distributed.checkpoint"
 
-# ---- Any guard ----
+# ---- Any guard. This one is a hook that Python offers, so `_guard` sets it itself ----
 
 EXCEPTHOOK = Patch(
     "sys:excepthook",
@@ -131,6 +131,24 @@ _LOOKS_LOST = "a rank that leaves this way is taken for lost"
 OS_EXIT = Patch("os:_exit", _SAYS_GOODBYE, _LOOKS_LOST)
 OS_EXECV = Patch("os:execv", _SAYS_GOODBYE, _LOOKS_LOST)
 OS_EXECVE = Patch("os:execve", _SAYS_GOODBYE, _LOOKS_LOST)
+
+SIGNAL = Patch(
+    "signal:signal",
+    "tells the guard at once that the program handles a signal",
+    "a rank may get no time to save after a signal that comes just after its handler was set",
+)
+
+# ---- Gloo with no flight recorder, under `unhang run` and from `import unhang.torch` ----
+
+_COUNTS = "counts sends and receives, to leave them out of the count of collectives"
+_NO_PROOF = "uneven input is not named"
+
+GROUP_SEND = Patch(f"{_C10D}:ProcessGroup.send", _COUNTS, _NO_PROOF, until=(2, 8))
+GROUP_RECV = Patch(f"{_C10D}:ProcessGroup.recv", _COUNTS, _NO_PROOF, until=(2, 8))
+GROUP_RECV_ANY = Patch(f"{_C10D}:ProcessGroup.recv_anysource", _COUNTS, _NO_PROOF, until=(2, 8))
+GROUP_MONITORED_BARRIER = Patch(
+    f"{_C10D}:ProcessGroup.monitored_barrier", _COUNTS, _NO_PROOF, until=(2, 8)
+)
 
 # ---- Whenever one of torch's functions is wrapped ----
 

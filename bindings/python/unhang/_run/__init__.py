@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-import unhang
 from unhang import _native
+from unhang._errors import Error
 from unhang._run import script, session
 
 USAGE = """\
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
     except script.UsageError as error:
         print(f"unhang run: {error}\n{USAGE}", file=sys.stderr)
         return 2
-    except (OSError, ValueError, unhang.Error) as error:
+    except (OSError, ValueError, Error) as error:
         print(f"unhang run: {error}", file=sys.stderr)
         return 2
     with session.watching():

@@ -2,40 +2,52 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
+import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
-import unhang
+from unhang import _exit, _paths
 from unhang._guard import errors
-from unhang._patches.imports import when_imported
+from unhang._guard.guard import watched
+from unhang._patches import table
+from unhang._patches.apply import wrap
+from unhang._patches.saves import Function
+from unhang._rank import rank
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK")
 _PLAIN_FLAGS = ("-u", "-B", "-O", "-OO")
+_LAUNCHERS = ("torchrun", "mpirun", "mpiexec")
+_QUESTIONS = {"--version", "-version", "-V", "--help", "-help", "-h", "--info", "-info"}
 # Run in a spawned child before it has its parent's sys.path.
 _PREPARE = """\
 import sys
 sys.path.append({home!r})
-from unhang._run import session
+from {module} import {function}
 sys.path.pop()
-session.prepare()
+{function}()
 """
 
 # The module of the function that this process was started to run, if it is a daemon.
 _daemon_target: str | None = None
 
 
-def wrap() -> None:
-    when_imported("multiprocessing.process", _wrap_process)
-    when_imported("multiprocessing.spawn", _wrap_spawn)
-    when_imported("subprocess", _wrap_popen)
+def follow(prepare: Callable[[], None], end: Callable[[], None]) -> None:
+    """A child of `multiprocessing` calls `prepare` before its function, and `end` after it."""
+    wrap(table.PROCESS_BOOTSTRAP, functools.partial(_ending_with, end))
+    wrap(table.SPAWN_DATA, functools.partial(_starting_with, prepare))
+    wrap(table.POPEN, _guarding_ranks)
 
 
 def may_guard() -> bool:
-    """A daemon is ended by its parent when all is well, which would look like a lost rank."""
+    """A daemon is ended by its parent when all is well, which would look like a lost rank.
+
+    Only its target tells a rank that torch has spawned from a pool's worker.
+    """
     if _daemon_target is None or _daemon_target == "torch.multiprocessing.spawn":
         return True
     if not _daemon_target.startswith("torch.distributed.checkpoint"):
@@ -45,76 +57,71 @@ def may_guard() -> bool:
 
 @functools.cache
 def _warn(what: str, cure: str) -> None:
-    print(f"unhang: cannot guard {what}. {cure}.", file=sys.stderr)
+    _exit.warn(f"cannot guard {what}. {cure}.")
 
 
-def _wrap_process(module: Any) -> None:
-    bootstrap = module.BaseProcess._bootstrap
-
+def _ending_with(end: Callable[[], None], bootstrap: Function) -> Function:
     @functools.wraps(bootstrap)
     def guarded_bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
-        from unhang._run import session
-
         global _daemon_target
         target = getattr(process, "_target", None) or process
         _daemon_target = str(getattr(target, "__module__", "")) if process.daemon else None
-        process.run = session.watching()(process.run)
+        process.run = functools.partial(watched, process.run)
         status = bootstrap(process, *args, **kwargs)
         # Here, because a forked child runs no atexit handler.
-        session.end()
+        end()
         return (errors.failed_status() or status) if status == 1 else status
 
-    module.BaseProcess._bootstrap = guarded_bootstrap
+    return guarded_bootstrap
 
 
-class _PreparesOnArrival:
-    def __reduce__(self) -> tuple[Any, ...]:
-        home = os.path.dirname(os.path.dirname(unhang.__file__))
-        return exec, (_PREPARE.format(home=home), {})
+def _starting_with(prepare: Callable[[], None], preparation_data: Function) -> Function:
+    home = os.path.dirname(os.path.dirname(_paths.__file__))
+    source = _PREPARE.format(home=home, module=prepare.__module__, function=prepare.__name__)
 
-
-def _wrap_spawn(module: Any) -> None:
-    preparation_data = module.get_preparation_data
+    class PreparesOnArrival:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return exec, (source, {})
 
     @functools.wraps(preparation_data)
     def get_preparation_data(*args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {**preparation_data(*args, **kwargs), "unhang": _PreparesOnArrival()}
+        return {**preparation_data(*args, **kwargs), "unhang": PreparesOnArrival()}
 
-    module.get_preparation_data = get_preparation_data
+    return get_preparation_data
 
 
-def _wrap_popen(module: Any) -> None:
-    initialise = module.Popen.__init__
-    position = list(inspect.signature(initialise).parameters).index("env") - 2
+def _guarding_ranks(initialise: Function) -> Function:
+    signature = inspect.signature(initialise)
 
     @functools.wraps(initialise)
-    def __init__(self: Any, args: Any, *rest: Any, **options: Any) -> None:
-        env = rest[position] if len(rest) > position else options.get("env")
-        initialise(self, _guarded_command(args, env or os.environ), *rest, **options)
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        command = None
+        # Whatever is wrong with the arguments, Popen has its own words for it.
+        with contextlib.suppress(Exception):
+            call = signature.bind(*args, **kwargs)
+            command = _guarded_command(call.arguments)
+        if command is None:
+            initialise(*args, **kwargs)
+            return
+        given, call.arguments["args"] = call.arguments["args"], command
+        initialise(*call.args, **call.kwargs)
+        call.arguments["self"].args = given
 
-    module.Popen.__init__ = __init__
-
-
-def _may_be_rank(script: str, env: Mapping[str, str]) -> bool:
-    """Whether it is this very script, which may be told its rank in its arguments."""
-    # With this process's variables, a guard would at once claim this process's place in the job.
-    if env.get("UNHANG_RENDEZVOUS") and unhang.rank().world_size != 1:
-        return False
-    try:
-        return os.path.samefile(script, getattr(sys.modules["__main__"], "__file__", ""))
-    except (OSError, ValueError):
-        return False
+    return __init__
 
 
-def _guarded_command(command: Any, env: Mapping[str, str]) -> Any:
+def _guarded_command(arguments: dict[str, Any]) -> list[str] | None:
     """A command that is given a rank of its own goes through `unhang run` too, if it is Python."""
-    words = list(command) if isinstance(command, list | tuple) else [command]
-    if not all(isinstance(word, str | os.PathLike) for word in words):
-        return command
-    words = [os.fsdecode(word) for word in words]
-    line = f" {' '.join(words)} "
-    if "unhang run " in line:
-        return command
+    command, env = arguments["args"], arguments.get("env")
+    env = {
+        os.fsdecode(name): os.fsdecode(value)
+        for name, value in (os.environ if env is None else env).items()
+    }
+    words = list(map(os.fsdecode, command if isinstance(command, list | tuple) else [command]))
+    if arguments.get("shell"):
+        words = shlex.split(words[0])
+    if "unhang run " in " ".join(words):
+        return None
     is_rank = any(env.get(name) not in (None, os.environ.get(name)) for name in _RANK_VARIABLES)
     flags = 1
     while words[flags : flags + 1] and words[flags] in _PLAIN_FLAGS:
@@ -122,14 +129,39 @@ def _guarded_command(command: Any, env: Mapping[str, str]) -> Any:
     python, program = words[:flags], words[flags:]
     is_our_python = (
         python[:1] == [sys.executable]
+        and not (arguments.get("shell") or arguments.get("executable"))
         and env.get("PYTHONPATH") == os.environ.get("PYTHONPATH")
         and bool(program)
         and (program[0] == "-m" or not program[0].startswith("-"))
     )
     if is_our_python and (
-        is_rank or _may_be_rank(program[0], env) or "torch.distributed.run" in program[:2]
+        is_rank
+        or _may_be_rank(os.path.join(os.fsdecode(arguments.get("cwd") or ""), program[0]), env)
+        or "torch.distributed.run" in program[:2]
     ):
         return [*python, "-m", "unhang", "run", *program]
-    if is_rank or any(f"{c}{name} " in line for name in ("torchrun", "mpirun") for c in " /"):
+    if is_rank or _launches_ranks(words):
         _warn("the ranks that this script starts", "Start each with `python -m unhang run`")
-    return command
+    return None
+
+
+def _may_be_rank(script: str, env: dict[str, str]) -> bool:
+    """Whether it is this very script, which may be told its rank in its arguments."""
+    # With this process's variables, a guard would at once claim this process's place in the job.
+    if env.get("UNHANG_RENDEZVOUS") and rank().world_size != 1:
+        return False
+    try:
+        return os.path.samefile(script, getattr(sys.modules["__main__"], "__file__", ""))
+    except (OSError, ValueError):
+        return False
+
+
+def _launches_ranks(words: list[str]) -> bool:
+    """Not `mpirun --version`, nor `which mpirun`: a launcher with something to launch."""
+    for index, word in enumerate(words[:-1]):
+        if os.path.basename(word).partition(".")[0] in _LAUNCHERS:
+            rest = words[index + 1 :]
+            return rest[0] not in _QUESTIONS and any(
+                ".py" in each or "python" in each or each == "-m" for each in rest
+            )
+    return False

@@ -15,7 +15,9 @@ from collections.abc import Callable
 from typing import Any
 
 from unhang._guard import errors, marks
-from unhang._patches import async_saves
+from unhang._patches import async_saves, table
+from unhang._patches.apply import original, wrap
+from unhang._patches.saves import Function
 
 _PATIENCE_SECONDS = 0.5
 
@@ -61,15 +63,17 @@ def wait_for_destroy(timeout: float | None = None) -> None:
                 raise thread.error
 
 
-def _hiding_default_group(world: Any, destroy: Callable[[], object]) -> Callable[[], None]:
+def _hiding_default_group(world: Any, destroy: Callable[[], object]) -> Callable[[], object]:
     """NCCL blocks before torch forgets the group. Until it has, the script does not see it."""
     plain = type(world)
+    if (attribute := original(table.DEFAULT_GROUP)) is None:
+        return destroy
 
     def default_pg(self: Any) -> Any:
         is_destroyer = isinstance(threading.current_thread(), _Destroy)
-        return self._default_pg if is_destroyer or async_saves.is_async_save() else None
+        return attribute.fget(self) if is_destroyer or async_saves.is_async_save() else None
 
-    hidden = plain.default_pg.getter(default_pg)
+    hidden = attribute.getter(default_pg)
     world.__class__ = type(plain.__name__, (plain,), {"default_pg": hidden})
 
     def run() -> None:
@@ -81,38 +85,46 @@ def _hiding_default_group(world: Any, destroy: Callable[[], object]) -> Callable
     return run
 
 
-def wrap(on_group: Callable[[], None], before_destroy: Callable[[], None]) -> Callable[[Any], None]:
-    """Returns the function that changes the module torch.distributed.distributed_c10d."""
+def follow(on_group: Callable[[], None], before_destroy: Callable[[], None]) -> None:
+    wrap(table.INIT_GROUP, functools.partial(_announcing, on_group))
+    wrap(table.DESTROY_GROUP, functools.partial(_never_blocking_an_error, before_destroy))
 
-    def change(c10d: Any) -> None:
-        real_init, real_destroy = c10d.init_process_group, c10d.destroy_process_group
 
-        @functools.wraps(real_init)
-        def init_process_group(*args: Any, **kwargs: Any) -> None:
-            wait_for_destroy()
-            real_init(*args, **kwargs)
-            on_group()
+def _announcing(on_group: Callable[[], None], init: Function) -> Function:
+    @functools.wraps(init)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        wait_for_destroy()
+        result = init(*args, **kwargs)
+        on_group()
+        return result
 
-        def destroy_now(group: Any) -> None:
-            from unhang.torch._guard.guard import destroying
+    return init_process_group
 
-            async_saves.wait_for_async_saves()
-            with destroying():
-                before_destroy()
-                real_destroy(group)
 
-        @functools.wraps(real_destroy)
-        def destroy_process_group(group: Any = None) -> None:
-            global _pending
-            if not c10d.is_initialized():
-                real_destroy(group)  # for its error
-                return
-            if errors.is_success(sys.exc_info()[1]):
-                with marks.label("destroy_process_group"):
-                    wait_for_destroy()
-                    destroy_now(group)
-                return
-            destroy: Callable[[], object] = functools.partial(destroy_now, group)
+def _never_blocking_an_error(
+    before_destroy: Callable[[], None], real_destroy: Function
+) -> Function:
+    c10d = sys.modules[table.DESTROY_GROUP.module]
+
+    def destroy_now(*args: Any, **kwargs: Any) -> None:
+        from unhang.torch._guard.guard import destroying
+
+        async_saves.wait_for_async_saves()
+        with destroying():
+            before_destroy()
+            real_destroy(*args, **kwargs)
+
+    @functools.wraps(real_destroy)
+    def destroy_process_group(group: Any = None, *args: Any, **kwargs: Any) -> None:
+        global _pending
+        destroy: Callable[[], object] = functools.partial(destroy_now, group, *args, **kwargs)
+        if not c10d.is_initialized():
+            real_destroy(group, *args, **kwargs)  # for its error
+        elif errors.is_success(sys.exc_info()[1]):
+            with marks.label("destroy_process_group"):
+                wait_for_destroy()
+                destroy()
+        else:
             if group is None or group is c10d.GroupMember.WORLD:
                 destroy = _hiding_default_group(c10d._world, destroy)
             _pending = _Destroy(destroy, _pending)
@@ -120,12 +132,7 @@ def wrap(on_group: Callable[[], None], before_destroy: Callable[[], None]) -> Ca
             _pending.start()
             wait_for_destroy(_PATIENCE_SECONDS)
 
-        for wrapper in (init_process_group, destroy_process_group):
-            setattr(c10d, wrapper.__name__, wrapper)
-            if wrapper.__name__ in vars(package := sys.modules["torch.distributed"]):
-                setattr(package, wrapper.__name__, wrapper)
-
-    return change
+    return destroy_process_group
 
 
 def _forget_parent() -> None:

@@ -28,7 +28,7 @@ def parse(argv: list[str]) -> Callable[[], None]:
     first, *rest = argv or [""]
     if first.startswith(("--local-rank=", "--local_rank=")):
         # torch.distributed.launch puts it first, where the script would have been.
-        skip = 2 if rest[:1] == ["-m"] else 1
+        skip = 2 if rest[:1] in (["-m"], ["--"]) else 1
         return parse([*rest[:skip], first, *rest[skip:]] if rest else [])
     if first.startswith("-m"):
         module, *rest = ([first[2:], *rest] if first != "-m" else rest) or [""]

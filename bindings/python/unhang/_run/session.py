@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from unhang import _exit, _native
@@ -21,8 +21,7 @@ from unhang._guard import errors, output
 from unhang._guard import guard as _guard
 from unhang._guard.options import UNKNOWN
 from unhang._patches import async_saves, saves
-from unhang._patches.imports import when_imported
-from unhang._run import children, groups
+from unhang._run import children, departures, groups
 
 _CLOSED = re.compile(r"gloo.*Connection (closed|reset) by peer")
 _EXPLANATION_SECONDS = 2.0
@@ -81,11 +80,9 @@ def prepare() -> None:
     _exit.after_jobs(end)
     saves.protect_saves()
     async_saves.track_async_saves()
-    when_imported("torch.distributed.distributed_c10d", groups.wrap(_on_group, _count))
-    children.wrap()
-    vars(os)["_exit"] = _finishing_first(os._exit, lambda status: status == 0)
-    for name in ("execv", "execve"):
-        vars(os)[name] = _finishing_first(vars(os)[name], _can_execute)
+    groups.follow(_on_group, _count)
+    children.follow(prepare, end)
+    departures.announce()
 
 
 def _on_group() -> None:
@@ -141,21 +138,3 @@ def end() -> None:
     if status is not None and groups.destroy_is_pending():
         # If that thread came back during the interpreter's shutdown, it would abort the process.
         output.exit_without_shutdown(status)
-
-
-def _can_execute(path: Any, *_: Any, **__: Any) -> bool:
-    """execvp tries each folder of PATH in turn, and most of those calls fail."""
-    return isinstance(path, int) or (os.path.isfile(path) and os.access(path, os.X_OK))
-
-
-def _finishing_first(leave: Callable[..., Any], is_success: Callable[..., bool]) -> Any:
-    """To the other ranks, a process that goes without a word is lost."""
-
-    @functools.wraps(leave)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if _guard.open_guards() and is_success(*args, **kwargs):
-            _guard.leave_all()
-        return leave(*args, **kwargs)
-
-    wrapper.__module__ = "os"  # where pickle will look for it
-    return wrapper
