@@ -1046,6 +1046,16 @@ typedef struct unhang_cause {
 } unhang_cause;
 
 /**
+ * A `std::terminate_handler`.
+ */
+typedef void (*unhang_terminate_fn)(void);
+
+/**
+ * `std::set_terminate`.
+ */
+typedef unhang_terminate_fn (*unhang_set_terminate_fn)(unhang_terminate_fn handler);
+
+/**
  * Options of `unhang_feed_new`.
  */
 typedef struct unhang_feed_options {
@@ -1847,6 +1857,30 @@ unhang_status unhang_protect(int64_t limit_ms, uint64_t flags, struct unhang_sec
  * Ends a section, from any thread. A SIGTERM that was held is delivered now.
  */
 void unhang_section_free(struct unhang_section *section);
+
+/**
+ * Keeps what is at `address` until the process ends. An object that must never be destroyed stays
+ * where a leak checker can see it, and the shared library that has a function stays loaded.
+ */
+void unhang_keep_until_exit(const void *address);
+
+/**
+ * Has this thread call `poll(context)` at each step, before it opens a section, and while it waits
+ * for the lifeline. It is for a rendezvous that is still under way when `publish` returns.
+ *
+ * NULL ends that, also from inside `poll`. Until then, `poll` and `context` must stay valid.
+ */
+void unhang_set_rendezvous_poll(unhang_context_fn poll, void *context);
+
+/**
+ * Makes `std::terminate` take the active guard's failure path. `unhang.hpp` calls it for each guard.
+ *
+ * `report` runs first, on the terminating thread, to fail the guard with the current exception's
+ * text. It is left out once its library has no callback with us. A rank that only followed then
+ * exits with its status, and any other goes on to the handler that the program had before.
+ */
+unhang_status unhang_catch_terminate(unhang_set_terminate_fn set_terminate,
+                                     unhang_terminate_fn report);
 
 /**
  * Counts the GPUs that this process sees. This starts the driver, but makes no context.

@@ -237,6 +237,8 @@ typedef struct unhang_cause {
   char message[4096];
   char summary[4608];
 } unhang_cause;
+typedef void (*unhang_terminate_fn)(void);
+typedef unhang_terminate_fn (*unhang_set_terminate_fn)(unhang_terminate_fn handler);
 typedef struct unhang_feed_options {
   size_t size;
   size_t slots;
@@ -401,6 +403,10 @@ unhang_status unhang_guard_protect(struct unhang_guard *guard,
                                    struct unhang_section **section);
 unhang_status unhang_protect(int64_t limit_ms, uint64_t flags, struct unhang_section **section);
 void unhang_section_free(struct unhang_section *section);
+void unhang_keep_until_exit(const void *address);
+void unhang_set_rendezvous_poll(unhang_context_fn poll, void *context);
+unhang_status unhang_catch_terminate(unhang_set_terminate_fn set_terminate,
+                                     unhang_terminate_fn report);
 unhang_status unhang_cuda_device_count(int32_t *count);
 unhang_status unhang_feed_new(int32_t device,
                               size_t slot_bytes,

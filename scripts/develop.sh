@@ -38,5 +38,5 @@ for source in bindings/python/ext/*.c; do
   fi
 done
 "${CC:-cc}" -shared -pthread "${objects[@]}" "$package/lib/libunhang.so.0" -ldl \
-  -Wl,-rpath,'$ORIGIN/lib' -o "$package/_native.abi3.so"
+  -Wl,-z,nodelete,-rpath,'$ORIGIN/lib' -o "$package/_native.abi3.so"
 echo "export PYTHONPATH=$PWD/$out"

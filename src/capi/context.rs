@@ -1,10 +1,10 @@
-//! The callback types, and the owner of a callback's context.
+//! The callback types, and the owner of a callback's context. Neither outlives its code.
 
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::last_error;
+use super::function::Function;
 use super::status::unhang_status;
 use crate::Result;
 use crate::os::fork::Origin;
@@ -18,12 +18,18 @@ pub type unhang_context_fn = Option<unsafe extern "C" fn(context: *mut c_void)>;
 /// A callback that returns `UNHANG_OK`, or fails with `return unhang_set_error("why");`.
 pub type unhang_hook_fn = Option<unsafe extern "C" fn(context: *mut c_void) -> unhang_status>;
 
+/// cbindgen:ignore
+pub(super) type Notice = unsafe extern "C" fn(*mut c_void);
+
+/// cbindgen:ignore
+pub(super) type Hook = unsafe extern "C" fn(*mut c_void) -> unhang_status;
+
 /// A caller's context. Once it is taken it is released when dropped, except in a forked child.
 ///
 /// cbindgen:ignore
 pub(super) struct Context {
     pointer: *mut c_void,
-    release: unhang_context_fn,
+    release: Option<Function<Notice>>,
     origin: Origin,
     taken: AtomicBool,
 }
@@ -34,21 +40,26 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// A context that the library owns from now on.
-    pub(super) fn taken(pointer: *mut c_void, release: unhang_context_fn) -> Self {
+    /// A context that stays the caller's until [`Context::take`], as the call may yet fail.
+    pub(super) fn new(pointer: *mut c_void, release: unhang_context_fn) -> Self {
         Self {
             pointer,
-            release,
+            release: release.map(Function::new),
             origin: Origin::current(),
-            taken: AtomicBool::new(true),
+            taken: AtomicBool::new(false),
         }
     }
 
-    /// A context that stays the caller's until [`Context::take`], as the call may yet fail.
+    /// As [`Context::new`], to be shared by several callbacks.
     pub(super) fn offered(pointer: *mut c_void, release: unhang_context_fn) -> Arc<Self> {
-        let context = Self::taken(pointer, release);
-        context.taken.store(false, Ordering::Relaxed);
-        Arc::new(context)
+        Arc::new(Self::new(pointer, release))
+    }
+
+    /// A context that the library owns from now on.
+    pub(super) fn taken(pointer: *mut c_void, release: unhang_context_fn) -> Self {
+        let context = Self::new(pointer, release);
+        context.take();
+        context
     }
 
     pub(super) fn take(&self) {
@@ -60,22 +71,67 @@ impl Context {
         self.pointer
     }
 
-    /// Runs a hook that came with this context. A missing one succeeds.
-    pub(super) fn run(&self, name: &str, hook: unhang_hook_fn) -> Result<()> {
-        let Some(hook) = hook else { return Ok(()) };
-        // SAFETY: the caller gave this function for this context.
-        last_error::from_callback(name, || unsafe { hook(self.pointer) })
+    /// A function that came with this context, if it is not NULL.
+    pub(super) fn bind<F: Copy>(self: &Arc<Self>, function: Option<F>) -> Option<Callback<F>> {
+        Some(Callback {
+            context: Arc::clone(self),
+            function: Function::new(function?),
+        })
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if let Some(release) = self.release
+        if let Some(release) = &self.release
             && *self.taken.get_mut()
             && !self.origin.is_inherited()
         {
             // SAFETY: the caller gave this function for this context, and this is its last use.
-            unsafe { release(self.pointer) };
+            release.call(|release| unsafe { release(self.pointer) });
         }
+    }
+}
+
+/// A caller's function with its context. Each method is that of [`Function`].
+///
+/// cbindgen:ignore
+pub(super) struct Callback<F> {
+    context: Arc<Context>,
+    function: Function<F>,
+}
+
+impl<F: Copy> Callback<F> {
+    pub(super) fn has_gone(&self) -> bool {
+        self.function.has_gone()
+    }
+
+    #[inline]
+    pub(super) fn call<T>(&self, call: impl FnOnce(F, *mut c_void) -> T) -> Option<T> {
+        (self.function).call(|function| call(function, self.context.pointer))
+    }
+
+    #[inline]
+    pub(super) fn try_call(
+        &self,
+        name: &str,
+        call: impl FnOnce(F, *mut c_void) -> unhang_status,
+    ) -> Result<()> {
+        (self.function).try_call(name, |function| call(function, self.context.pointer))
+    }
+}
+
+impl Callback<Hook> {
+    pub(super) fn run(&self, name: &str) -> Result<()> {
+        // SAFETY: the caller gave this function for this context.
+        self.try_call(name, |hook, context| unsafe { hook(context) })
+    }
+}
+
+/// Runs a callback that cannot fail, if there is one.
+#[inline]
+pub(super) fn notify(callback: Option<&Callback<Notice>>) {
+    if let Some(callback) = callback {
+        // SAFETY: the caller gave this function for this context.
+        callback.call(|notice, context| unsafe { notice(context) });
     }
 }

@@ -8,8 +8,8 @@ use super::context::Context;
 use super::guard_options::{self, Callbacks, unhang_guard_options, unhang_rendezvous};
 use super::pointers;
 use super::rank::{self, unhang_rank_info};
+use super::rendezvous_poll;
 use super::status::{UNHANG_OK, UNHANG_STOP, unhang_status};
-use crate::Deadline;
 use crate::guard::{self, Guard, Step};
 
 /// Wraps the life of a process group. It runs `clean` or `abort`, never both.
@@ -111,10 +111,8 @@ pub unsafe extern "C" fn unhang_guard_lifeline(
     call(|| {
         // SAFETY: a live handle or NULL.
         let guard = unsafe { required(guard) }?;
-        guard.wait_for_lifeline(Deadline::after(pointers::timeout(
-            timeout_ms,
-            "timeout_ms",
-        )?))
+        let timeout = pointers::timeout(timeout_ms, "timeout_ms")?;
+        rendezvous_poll::during(timeout, |slice| guard.wait_for_lifeline(slice))
     })
 }
 
@@ -125,6 +123,7 @@ pub unsafe extern "C" fn unhang_guard_lifeline(
 /// for at most 10 s.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_guard_step(guard: *mut unhang_guard) -> unhang_status {
+    rendezvous_poll::run();
     // SAFETY: a live handle or NULL.
     call_for_status(|| unsafe { required(guard) }?.step().map(status_of))
 }
@@ -132,6 +131,7 @@ pub unsafe extern "C" fn unhang_guard_step(guard: *mut unhang_guard) -> unhang_s
 /// `unhang_guard_step` on the active guard, or `UNHANG_OK` without one.
 #[unsafe(no_mangle)]
 pub extern "C" fn unhang_step() -> unhang_status {
+    rendezvous_poll::run();
     call_for_status(|| guard::step().map(status_of))
 }
 

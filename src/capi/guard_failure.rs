@@ -189,11 +189,13 @@ pub unsafe extern "C" fn unhang_guard_cause(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_guard_disarm(guard: *mut unhang_guard) -> unhang_status {
     // SAFETY: a live handle or NULL.
-    call(|| match unsafe { optional(guard) } {
+    let status = call(|| match unsafe { optional(guard) } {
         Some(guard) => guard.disarm(),
         None => {
             guard::disarm();
             Ok(())
         }
-    })
+    });
+    crate::os::loader::unload_unused();
+    status
 }

@@ -5,12 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::context::{Context, unhang_context_fn, unhang_hook_fn};
-use super::last_error;
+use super::context::{Callback, Context, notify, unhang_context_fn, unhang_hook_fn};
+use super::function;
 use super::pointers::{self, SizedStruct};
 use super::rank::{self, unhang_rank_info};
 use super::status::{UNHANG_OK, UNHANG_TIMEOUT, UNHANG_UNKNOWN, unhang_status};
 use crate::guard::{Hook, OnDeadline, Options, Probe, Rendezvous};
+use crate::os::output;
 use crate::{Error, Result};
 
 /// When the deadline passes, end the process.
@@ -140,8 +141,8 @@ unsafe impl SizedStruct for unhang_guard_options {}
 
 /// cbindgen:ignore
 pub(super) struct Callbacks {
-    publish: unsafe extern "C" fn(*const c_char, *mut c_void) -> unhang_status,
-    lookup: unsafe extern "C" fn(i32, *mut c_char, usize, *mut c_void) -> unhang_status,
+    publish: Callback<unsafe extern "C" fn(*const c_char, *mut c_void) -> unhang_status>,
+    lookup: Callback<unsafe extern "C" fn(i32, *mut c_char, usize, *mut c_void) -> unhang_status>,
     pub(super) context: Arc<Context>,
 }
 
@@ -149,14 +150,15 @@ impl Callbacks {
     pub(super) unsafe fn read(pointer: *const unhang_rendezvous) -> Result<Arc<Self>> {
         // SAFETY: the caller's struct.
         let given = unsafe { pointers::read_struct(pointer, "rendezvous") }?;
+        let context = Context::offered(given.context, given.release_context);
         Ok(Arc::new(Self {
-            publish: given
-                .publish
+            publish: context
+                .bind(given.publish)
                 .ok_or_else(|| pointers::null("rendezvous->publish"))?,
-            lookup: given
-                .lookup
+            lookup: context
+                .bind(given.lookup)
                 .ok_or_else(|| pointers::null("rendezvous->lookup"))?,
-            context: Context::offered(given.context, given.release_context),
+            context,
         }))
     }
 }
@@ -165,24 +167,18 @@ impl Rendezvous for Callbacks {
     fn publish(&self, card: &str) -> Result<()> {
         let card = CString::new(card).unwrap_or_default();
         // SAFETY: the caller gave this function for this context.
-        last_error::from_callback("publish", || unsafe {
-            (self.publish)(card.as_ptr(), self.context.pointer())
+        (self.publish).try_call("publish", |publish, context| unsafe {
+            publish(card.as_ptr(), context)
         })
     }
 
     fn lookup(&self, rank: u32) -> Result<Option<String>> {
         let mut card = [0u8; UNHANG_CARD_CAPACITY];
         let mut is_missing = false;
-        last_error::from_callback("lookup", || {
+        self.lookup.try_call("lookup", |lookup, context| {
             // SAFETY: as above, and the capacity is the buffer's.
-            let status = unsafe {
-                (self.lookup)(
-                    rank as i32,
-                    card.as_mut_ptr().cast(),
-                    card.len(),
-                    self.context.pointer(),
-                )
-            };
+            let status =
+                unsafe { lookup(rank as i32, card.as_mut_ptr().cast(), card.len(), context) };
             is_missing = status == UNHANG_TIMEOUT;
             if is_missing { UNHANG_OK } else { status }
         })?;
@@ -287,29 +283,31 @@ pub(super) unsafe fn read(
 
 fn hooks(given: &unhang_guard_options, context: &Arc<Context>) -> Options {
     let hook = |name, function: unhang_hook_fn| {
-        let (identity, context) = (
-            (function? as usize, given.context as usize),
-            Arc::clone(context),
-        );
-        let mut hook = Hook::new(move || context.run(name, function));
+        let identity = (function? as usize, given.context as usize);
+        let callback = context.bind(function)?;
+        let mut hook = Hook::new(move || {
+            // A script that ends well inside its guard must not fail for want of its teardown.
+            if name == "clean" && callback.has_gone() {
+                output::warn(function::gone(name).message());
+                return Ok(());
+            }
+            callback.run(name)
+        });
         hook.identity = Some(identity);
         Some(hook)
     };
-    let [for_stacks, for_flush, for_probe] = [(); 3].map(|()| Arc::clone(context));
     Options {
         clean: hook("clean", given.clean),
         abort: hook("abort", given.abort),
         on_failure: hook("on_failure", given.on_failure),
-        print_stacks: given.print_stacks.map(|print| {
-            // SAFETY: the caller gave this function for this context.
-            Arc::new(move |exiting: bool| unsafe { print(exiting.into(), for_stacks.pointer()) })
-                as _
+        print_stacks: context.bind(given.print_stacks).map(|print| {
+            Arc::new(move |exiting: bool| {
+                // SAFETY: the caller gave this function for this context.
+                print.call(|print, context| unsafe { print(exiting.into(), context) });
+            }) as _
         }),
-        // SAFETY: as above.
-        flush: given
-            .flush
-            .map(|flush| Arc::new(move || unsafe { flush(for_flush.pointer()) }) as _),
-        probe: given.probe.map(|probe| {
+        flush: (context.bind(given.flush)).map(|flush| Arc::new(move || notify(Some(&flush))) as _),
+        probe: context.bind(given.probe).map(|probe| {
             Arc::new(move || {
                 let unknown = UNHANG_UNKNOWN.into();
                 let mut found = unhang_probe {
@@ -318,7 +316,7 @@ fn hooks(given: &unhang_guard_options, context: &Arc<Context>) -> Options {
                     waiting_for: unknown,
                 };
                 // SAFETY: as above.
-                unsafe { probe(&mut found, for_probe.pointer()) };
+                probe.call(|probe, context| unsafe { probe(&mut found, context) });
                 Probe {
                     collectives: found.collectives.try_into().ok(),
                     waiting_for: found.waiting_for.try_into().ok(),

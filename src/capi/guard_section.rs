@@ -22,6 +22,7 @@ unsafe fn open(
     section: *mut *mut unhang_section,
     protect: impl FnOnce(&Protection) -> Result<Option<Section>>,
 ) -> unhang_status {
+    super::rendezvous_poll::run();
     call(|| {
         // SAFETY: the caller's pointer.
         let out = unsafe { pointers::new_handle(section, "section") }?;

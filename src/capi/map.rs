@@ -5,7 +5,6 @@ use std::ffi::{c_char, c_void};
 use super::boundary::call;
 use super::census::{unhang_stats, write_stats};
 use super::context::{unhang_context_fn, unhang_release_fn};
-use super::last_error;
 use super::pointers::{self, SizedStruct, handle};
 use super::pool::unhang_pool;
 use super::queue::{Item, receive, releaser};
@@ -81,12 +80,11 @@ pub unsafe extern "C" fn unhang_map_new(
         let map = pointers::new_handle(map, "map")?;
         let pool = handle(pool, "pool")?;
         let given = pointers::read_struct(options, "options")?;
-        let apply = given
-            .apply
-            .ok_or_else(|| pointers::null("options->apply"))?;
+        let mut offers = Offers::default();
+        let context = offers.add(given.context, given.release_context);
+        let apply = (context.bind(given.apply)).ok_or_else(|| pointers::null("options->apply"))?;
         let known = UNHANG_MAP_UNORDERED | UNHANG_MAP_SOURCE_THREAD;
         let flags = pointers::flags(given.flags, known, "options->flags")?;
-        let mut offers = Offers::default();
         let options = MapOptions {
             in_flight: (given.in_flight != 0).then_some(given.in_flight),
             name: pointers::text(given.name).unwrap_or_default(),
@@ -96,11 +94,12 @@ pub unsafe extern "C" fn unhang_map_new(
             stop_timeout: pointers::limit(given.stop_timeout_ms, "options->stop_timeout_ms")?,
         };
         let source = read_source(source, &mut offers)?;
-        let context = offers.add(given.context, given.release_context);
         let release = releaser(given.release, &context);
         let apply = Box::new(move |input: Item| {
             let mut output = std::ptr::null_mut();
-            last_error::from_callback("apply", || apply(input.0, &mut output, context.pointer()))?;
+            apply.try_call("apply", |apply, context| {
+                apply(input.0, &mut output, context)
+            })?;
             Ok(Item(output))
         });
         let started = options.start_with(&pool.0, source, apply, release)?;

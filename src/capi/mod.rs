@@ -9,6 +9,7 @@ mod status;
 
 mod boundary;
 mod context;
+mod function;
 mod last_error;
 mod pointers;
 
@@ -34,5 +35,9 @@ mod guard;
 mod guard_failure;
 mod guard_options;
 mod guard_section;
+
+mod keep;
+mod rendezvous_poll;
+mod terminate;
 
 mod feed;

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use super::boundary::call;
-use super::context::{Context, unhang_hook_fn};
+use super::context::unhang_hook_fn;
 use super::pointers;
 use super::status::unhang_status;
 use crate::{Deadline, Result, once};
@@ -36,10 +36,11 @@ pub unsafe extern "C" fn unhang_once(
     call(|| {
         // SAFETY: a C string or NULL.
         let key = unsafe { key_bytes(key) }?;
-        init.ok_or_else(|| pointers::null("init"))?;
+        let init = init.ok_or_else(|| pointers::null("init"))?;
         let deadline = Deadline::after(pointers::timeout(timeout_ms, "timeout_ms")?);
         once::call(key, deadline, || {
-            Context::taken(context, None).run("init", init)
+            // SAFETY: the caller gave this function for this context.
+            super::last_error::from_callback("init", || unsafe { init(context) })
         })
     })
 }

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_void};
 use super::boundary::{call, call_or};
 use super::census::{unhang_stats, write_stats};
 use super::context::{Context, unhang_context_fn, unhang_hook_fn};
+use super::function::Function;
 use super::pointers::{self, SizedStruct, handle};
 use super::queue::UNHANG_CANCEL_ON_FAILURE;
 use super::source::{Offers, read_hooks, unhang_thread_hooks};
@@ -86,10 +87,11 @@ pub unsafe extern "C" fn unhang_pool_submit(
             .then(|| pointers::new_handle(job, "job"))
             .transpose()?;
         let pool = handle(pool, "pool")?;
-        run.ok_or_else(|| pointers::null("run"))?;
+        let run = Function::new(run.ok_or_else(|| pointers::null("run"))?);
+        let context = Context::new(context, release_context);
         let submitted = pool.0.submit_if_accepted(|| {
-            let context = Context::taken(context, release_context);
-            move || context.run("the job", run)
+            context.take();
+            move || run.try_call("the job", |run| run(context.pointer()))
         })?;
         if let Some(job) = wanted {
             *job = pointers::into_handle(unhang_job(submitted));
@@ -125,7 +127,7 @@ pub unsafe extern "C" fn unhang_job_cancel(job: *mut unhang_job) -> unhang_statu
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_job_free(job: *mut unhang_job) {
     // SAFETY: NULL or a handle that the caller gives up.
-    unsafe { pointers::free(job) }
+    unsafe { pointers::free_often(job) }
 }
 
 /// Refuses new jobs and maps. Submitted jobs and live maps go on, and then the threads end.

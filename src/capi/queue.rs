@@ -34,11 +34,12 @@ unsafe impl Send for Item {}
 
 /// Releases items with the caller's function, and keeps its context for as long as that may happen.
 pub(super) fn releaser(release: unhang_release_fn, context: &Arc<Context>) -> Release<Item> {
-    let context = context.clone();
+    let (release, context) = (context.bind(release), context.clone());
     Release::with(move |item: Item| {
-        if let Some(release) = release {
+        let _outlives_the_items = &context;
+        if let Some(release) = &release {
             // SAFETY: the caller gave this function for these items and this context.
-            unsafe { release(item.0, context.pointer()) };
+            release.call(|release, context| unsafe { release(item.0, context) });
         }
     })
 }

@@ -3,7 +3,9 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::context::{Context, unhang_context_fn, unhang_hook_fn, unhang_release_fn};
+use super::context::{
+    Callback, Context, Hook, Notice, notify, unhang_context_fn, unhang_hook_fn, unhang_release_fn,
+};
 use super::last_error;
 use super::pointers::{self, SizedStruct};
 use super::queue::{Item, releaser};
@@ -93,46 +95,39 @@ impl Offers {
     }
 }
 
-fn notify(callback: unhang_context_fn, context: &Context) {
-    if let Some(callback) = callback {
-        // SAFETY: the caller gave this function for this context.
-        unsafe { callback(context.pointer()) };
-    }
-}
-
 /// cbindgen:ignore
 struct CallerHooks {
-    start: unhang_start_fn,
-    stop: unhang_stop_fn,
-    before_wait: unhang_context_fn,
-    after_wait: unhang_context_fn,
-    context: Arc<Context>,
+    start: Option<Callback<unsafe extern "C" fn(usize, *mut c_void) -> unhang_status>>,
+    stop: Option<Callback<unsafe extern "C" fn(usize, *mut c_void)>>,
+    before_wait: Option<Callback<Notice>>,
+    after_wait: Option<Callback<Notice>>,
+    _context: Arc<Context>,
 }
 
 impl ThreadHooks for CallerHooks {
     fn start(&self, index: usize) -> Result<()> {
-        let Some(start) = self.start else {
+        let Some(start) = &self.start else {
             return Ok(());
         };
         // SAFETY: the caller gave this function for this context.
-        last_error::from_callback("start", || unsafe { start(index, self.context.pointer()) })
+        start.try_call("start", |start, context| unsafe { start(index, context) })
     }
 
     fn stop(&self, index: usize) {
         // The last error may hold an object that needs what `stop` is about to take down.
         drop(last_error::take());
-        if let Some(stop) = self.stop {
+        if let Some(stop) = &self.stop {
             // SAFETY: the caller gave this function for this context.
-            unsafe { stop(index, self.context.pointer()) };
+            stop.call(|stop, context| unsafe { stop(index, context) });
         }
     }
 
     fn before_wait(&self) {
-        notify(self.before_wait, &self.context);
+        notify(self.before_wait.as_ref());
     }
 
     fn after_wait(&self) {
-        notify(self.after_wait, &self.context);
+        notify(self.after_wait.as_ref());
     }
 
     fn shares_a_lock(&self) -> bool {
@@ -151,27 +146,31 @@ pub(super) unsafe fn read_hooks(
     }
     // SAFETY: this function's rule.
     let given = unsafe { pointers::read_struct(hooks, name) }?;
+    let context = offers.add(given.context, given.release_context);
     Ok(Some(Arc::new(CallerHooks {
-        start: given.start,
-        stop: given.stop,
-        before_wait: given.before_wait,
-        after_wait: given.after_wait,
-        context: offers.add(given.context, given.release_context),
+        start: context.bind(given.start),
+        stop: context.bind(given.stop),
+        before_wait: context.bind(given.before_wait),
+        after_wait: context.bind(given.after_wait),
+        _context: context,
     })))
 }
 
 /// cbindgen:ignore
 struct CallerSource {
-    next: unsafe extern "C" fn(*mut *mut c_void, *mut c_void) -> unhang_status,
-    restart: unhang_hook_fn,
-    context: Arc<Context>,
+    next: Callback<unsafe extern "C" fn(*mut *mut c_void, *mut c_void) -> unhang_status>,
+    restart: Option<Callback<Hook>>,
 }
 
 /// Runs a callback for which `UNHANG_CLOSED` is no failure, and returns whether there is more.
 #[inline]
-fn has_more(name: &str, callback: impl FnOnce() -> unhang_status) -> Result<bool> {
+fn has_more<F: Copy>(
+    name: &str,
+    callback: &Callback<F>,
+    call: impl FnOnce(F, *mut c_void) -> unhang_status,
+) -> Result<bool> {
     let mut has_more = true;
-    last_error::from_callback(name, || match callback() {
+    callback.try_call(name, |function, context| match call(function, context) {
         UNHANG_CLOSED => {
             has_more = false;
             UNHANG_OK
@@ -183,9 +182,11 @@ fn has_more(name: &str, callback: impl FnOnce() -> unhang_status) -> Result<bool
 
 impl Reader<Item> for CallerSource {
     fn next(&mut self) -> Result<Option<Item>> {
-        let (mut item, context) = (std::ptr::null_mut(), self.context.pointer());
+        let mut item = std::ptr::null_mut();
         // SAFETY: the caller gave this function for this context.
-        let has_item = has_more("next", || unsafe { (self.next)(&mut item, context) })?;
+        let has_item = has_more("next", &self.next, |next, context| unsafe {
+            next(&mut item, context)
+        })?;
         Ok(has_item.then_some(Item(item)))
     }
 
@@ -194,11 +195,13 @@ impl Reader<Item> for CallerSource {
     }
 
     fn restart(&mut self) -> Result<bool> {
-        let Some(restart) = self.restart else {
+        let Some(restart) = &self.restart else {
             return Ok(false);
         };
         // SAFETY: the caller gave this function for this context.
-        has_more("restart", || unsafe { restart(self.context.pointer()) })
+        has_more("restart", restart, |restart, context| unsafe {
+            restart(context)
+        })
     }
 }
 
@@ -214,13 +217,14 @@ pub(super) unsafe fn read_source(
     let given = unsafe { pointers::read_struct(source, "source") }?;
     let context = offers.add(given.context, given.release_context);
     let reader = CallerSource {
-        next: given.next.ok_or_else(|| pointers::null("source->next"))?,
-        restart: given.restart,
-        context: context.clone(),
+        next: context
+            .bind(given.next)
+            .ok_or_else(|| pointers::null("source->next"))?,
+        restart: context.bind(given.restart),
     };
     let bound = |callback: unhang_context_fn| {
-        let context = context.clone();
-        move || notify(callback, &context)
+        let callback = context.bind(callback);
+        move || notify(callback.as_ref())
     };
     let source = Source::from_reader(reader, releaser(given.release, &context));
     Ok(source

@@ -100,6 +100,11 @@ pub(crate) fn jobs_of(pool: PoolId) -> usize {
     with(count).unwrap_or(0)
 }
 
+/// The work that this thread is inside.
+pub(crate) fn work() -> Vec<Arc<dyn Work>> {
+    with(|local| local.work.clone()).unwrap_or_default()
+}
+
 /// For a thread that has called `exit`, and so will return to none of its work.
 pub(super) fn abandon_work() {
     let work = with(|local| std::mem::take(&mut local.work));

@@ -30,6 +30,7 @@ pub use listing::census;
 pub(crate) use listing::{Listed, Listing};
 pub(crate) use stats::nanoseconds;
 pub use stats::{Kind, State, Stats, to_json};
+pub(crate) use stopping::cancel_pool;
 pub use stopping::{cancel_all, cancel_read_ahead, wait_for_jobs, wait_for_threads};
 pub(crate) use threads::Thread;
 

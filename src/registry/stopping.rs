@@ -15,6 +15,12 @@ pub fn cancel_all() {
     }
 }
 
+/// For a pool that has lost a worker for good, so that its jobs might never start.
+pub(crate) fn cancel_pool(pool: super::current::PoolId, reason: &Error) {
+    let is_it = |entry: &Arc<Entry>| Arc::as_ptr(&entry.object).addr() == pool;
+    (snapshot().into_iter().filter(is_it)).for_each(|entry| entry.object.cancel(reason));
+}
+
 /// Cancels prefetchers, maps, feeds, and the queues and pools that asked for it.
 ///
 /// It only signals, and runs no user code but the sources' interrupts. Their waits return
