@@ -23,24 +23,30 @@ std::string variable(const char* name, const char* otherwise) {
   return value != nullptr ? value : otherwise;
 }
 
-c10::intrusive_ptr<c10d::Store> connect(int rank) {
+c10::intrusive_ptr<c10d::Store> connect(const unhang::Rank& place) {
   c10d::TCPStoreOptions options;
   options.port = std::stoi(variable("MASTER_PORT", "29500"));
-  options.isServer = rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE", "") != "True";
+  options.numWorkers = *place.world_size;
+  options.isServer = place.rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE", "") != "True";
   return c10::make_intrusive<c10d::TCPStore>(variable("MASTER_ADDR", "127.0.0.1"), options);
 }
 
+c10::intrusive_ptr<c10d::Store> under(const std::string& prefix,
+                                      const c10::intrusive_ptr<c10d::Store>& store) {
+  return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
+}
+
 c10::intrusive_ptr<c10d::Backend> make_group(const c10::intrusive_ptr<c10d::Store>& store,
-                                             const std::string& name, const unhang::Rank& place) {
+                                             const unhang::Rank& place) {
   using Gloo = c10d::ProcessGroupGloo;
   const std::string interface = variable("GLOO_SOCKET_IFNAME", "");
   const auto options = Gloo::Options::create();
   options->devices = {interface.empty() ? Gloo::createDefaultDevice()
                                         : Gloo::createDeviceForInterface(interface)};
   // Gloo, unlike the guard, must not meet the keys of an earlier attempt.
-  const std::string prefix = name + variable("TORCHELASTIC_RESTART_COUNT", "0");
-  return c10::make_intrusive<Gloo>(c10::make_intrusive<c10d::PrefixStore>(prefix, store),
-                                   place.rank, *place.world_size, options);
+  const std::string attempt = variable("TORCHELASTIC_RESTART_COUNT", "0");
+  return c10::make_intrusive<Gloo>(under(attempt == "0" ? "cpu/" : attempt, store), place.rank,
+                                   *place.world_size, options);
 }
 
 }  // namespace
@@ -49,9 +55,11 @@ int main(int argc, char** argv) {
   const unhang::Rank place = unhang::rank();
   const int ranks = place.world_size.value();
   const bool fails = argc > 1 && std::string(argv[1]) == "--fail" && place.rank == ranks - 1;
-  const auto store = connect(place.rank);
-  const auto gradients = make_group(store, "gradients", place);
-  const auto world = make_group(store, "world", place);
+  const auto store = connect(place);
+  // These are the prefixes of init_process_group and new_group, so other ranks may be Python's.
+  const auto world_store = under("0/", under("default_pg", store));
+  const auto world = make_group(world_store, place);
+  const auto gradients = make_group(under("1/", world_store), place);
 
   return unhang::c10d::run(store, world, [&](unhang::Guard& guard) {
     // Each rank pulls the weight towards its own number, so together they reach the mean.

@@ -1,5 +1,6 @@
 """The C++ operators, a user's own extension, and a libtorch trainer, built as the docs say."""
 
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -81,10 +82,28 @@ def trainer(tmp_path_factory):
     return build_example("torch_c10d", tmp_path_factory.mktemp("c10d")) / "trainer"
 
 
-def two_ranks(*command, port=None, **env):
+# The example's trainer in Python. As the last rank, it fails as the example does with --fail.
+PYTHON_RANK = """
+import torch, torch.distributed as dist, unhang.torch
+dist.init_process_group("gloo")
+gradients = dist.new_group()
+with unhang.torch.guard(join=60) as guard:
+    for step in range(20):
+        guard.step()
+        if (dist.get_rank(), step) == (1, 5):
+            raise RuntimeError("out of memory")
+        dist.all_reduce(torch.zeros(1), group=gradients)
+"""
+
+
+def two_ranks(*command, port=None, python_rank=None, **env):
     env |= {"WORLD_SIZE": 2, "MASTER_PORT": port or free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    env |= {"MASTER_ADDR": "127.0.0.1", "UNHANG_INTERFACE": "lo"}
+    commands = [
+        [sys.executable, "-c", PYTHON_RANK] if r == python_rank else command for r in (0, 1)
+    ]
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda rank: run(command, env=env | {"RANK": rank}), range(2)))
+        return list(pool.map(lambda rank: run(commands[rank], env=env | {"RANK": rank}), range(2)))
 
 
 def test_a_libtorch_job_ends_well(trainer):
@@ -106,3 +125,12 @@ def test_a_libtorch_failure_is_named_on_every_rank(trainer, stale_cards):
     assert [result.returncode for result in results] == [75, 1], results
     for result in results:
         assert "rank 1 on" in result.stderr and "out of memory" in result.stderr
+
+
+@pytest.mark.parametrize("python_rank", [0, 1])
+def test_a_cpp_rank_and_a_python_rank_form_one_lifeline(trainer, python_rank):
+    results = two_ranks(trainer, "--fail", python_rank=python_rank, UNHANG_JOIN=60)
+    assert [result.returncode for result in results] == [75, 1], results
+    assert re.search(
+        r"rank 0 stops: rank 1 on \S+ failed at step 6.*out of memory", results[0].stderr
+    )

@@ -2,15 +2,13 @@
 // down only after success; after a failure its destructor, which can wait for ever, never runs.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Store.hpp>
-
-#include <cstdint>
+#include <memory>
 #include <string>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include <unhang.hpp>
+#include <unhang/detail/c10d_cards.hpp>
 
 namespace unhang {
 namespace detail {
@@ -23,34 +21,19 @@ inline constexpr bool
     can_be_stopped<Group, std::void_t<decltype(std::declval<Group&>().abort()),
                                       decltype(std::declval<Group&>().shutdown())>> = true;
 
-inline std::string card_key(int rank) { return "unhang/c10d/card/" + std::to_string(rank); }
-
-/// Keeps a group for the rest of the process, where a leak checker can see it.
-template <class Group>
-void never_destroy(const c10::intrusive_ptr<Group>& group) {
-  [[gnu::used]] static auto* const kept = new std::vector<c10::intrusive_ptr<Group>>;
-  kept->push_back(group);
-}
-
 }  // namespace detail
 
 namespace c10d {
 
 /// Lets the ranks find each other through `store`. Each rank overwrites its own key, so a store
-/// that outlives a restart is fine, and no call waits for a key that is not there.
+/// that outlives a restart is fine, and no call waits for a key that is not there. The keys are
+/// those of `unhang.torch`, so some of the ranks may be Python's.
 inline Rendezvous rendezvous(const c10::intrusive_ptr<::c10d::Store>& store, int rank) {
   if (!store)
     throw Error(UNHANG_INVALID, "the store is null; pass the one the group was made with");
-  return {[store, rank](const std::string& card) {
-            // An inner guard gives an empty card, and the outer one's must stay.
-            if (card.empty()) return;
-            store->set(detail::card_key(rank), std::vector<std::uint8_t>(card.begin(), card.end()));
-          },
-          [store](int other) -> std::optional<std::string> {
-            if (!store->check({detail::card_key(other)})) return std::nullopt;
-            const std::vector<std::uint8_t> card = store->get(detail::card_key(other));
-            return std::string(card.begin(), card.end());
-          }};
+  const auto cards = std::make_shared<detail::StoreCards>(store);
+  return {[cards, rank](const std::string& card) { cards->publish(rank, card); },
+          [cards](int other) { return cards->lookup(other); }};
 }
 
 /// `unhang::run` for a job on c10d. `group` is the c10d::Backend or c10d::ProcessGroup that spans
@@ -83,7 +66,7 @@ template <class Group, class Body>
   };
   options.abort = [weak, hook = std::move(options.abort)] {
     const auto alive = weak.lock();
-    if (alive) detail::never_destroy(alive);
+    if (alive) unhang_keep_until_exit(new auto(alive));
     try {
       if (hook) hook();
     } catch (...) {

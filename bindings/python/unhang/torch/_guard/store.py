@@ -1,7 +1,10 @@
 """The lifeline's rendezvous, through the store of the default process group.
 
 It never blocks in the store, never uses a connection that the trainer may be blocked in, and keeps
-neither the group nor its store alive.
+neither the group nor its store alive. C++ ranks use the same keys (unhang/detail/c10d_cards.hpp):
+
+    unhang/job        in the default group's store: a name, chosen by the first rank to arrive
+    unhang/NAME/RANK  in the store under all its prefixes: that rank's card
 """
 
 from __future__ import annotations
