@@ -1,6 +1,7 @@
 // MPI jobs for test_mpi.py: `job SCENARIO [multiple]`, on four ranks.
 #include <unhang/mpi.hpp>
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -169,6 +170,15 @@ const std::map<std::string, void (*)(unhang::Guard&)> bodies = {
        do all_reduce(), ++steps;
        while (guard.step());
        say(("stopped-at-" + std::to_string(steps)).c_str());
+     }},
+    {"nested-in-a-library",
+     [](unhang::Guard&) {
+       void* const library = dlopen(std::getenv("PLUGIN"), RTLD_NOW);
+       int status = -1;
+       reinterpret_cast<void (*)(void*)>(dlsym(library, "run_on_mpi"))(&status);
+       dlclose(library);
+       if (status != 0) say("wrong-status");
+       train(1);
      }},
     {"nested-then-exit",
      [](unhang::Guard&) {

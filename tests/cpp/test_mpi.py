@@ -1,4 +1,4 @@
-"""unhang::mpi::run on four real ranks, under Open MPI and MPICH. The jobs are in mpi/job.cpp."""
+"""unhang::mpi::run on four real ranks, under Open MPI and MPICH. The jobs are in mpi_job.cpp."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mpi_support import BANNERS, find_mpi
-from native_support import BUILD, STRICT, link_flags
+from native_support import BUILD, HIDDEN_LIBRARY, STRICT, link_flags
 from support import run, run_ok
 
 CAUSE = r"rank 2 on \S+ failed.*: std::length_error: tensor 7 is too long"
@@ -18,12 +18,17 @@ each_mpi = pytest.mark.parametrize("mpi", BANNERS)
 
 
 @functools.cache
+def build(mpi, name, *extra):
+    output, source = BUILD / f"{name}-{mpi}", Path(__file__).with_name(f"{name}.cpp")
+    flags = ["-std=c++17", "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX", "-pthread", *STRICT, *extra]
+    run_ok(
+        [find_mpi(mpi).compiler, *flags, source, *link_flags(), "-ldl", "-o", output], timeout=300
+    )
+    return output
+
+
 def job_program(mpi):
-    program = BUILD / f"job-{mpi}"
-    flags = ["-std=c++17", "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX", "-pthread", *STRICT]
-    source = Path(__file__).with_name("mpi_job.cpp")
-    run_ok([find_mpi(mpi).compiler, *flags, source, *link_flags(), "-o", program], timeout=300)
-    return program
+    return build(mpi, "mpi_job")
 
 
 def launch(mpi, *arguments, **env):
@@ -63,6 +68,11 @@ def test_a_healthy_job_is_finalized_in_silence(mpi, arguments):
 @pytest.mark.parametrize("scenario", ["late-and-brief", "disabled-on-one"])
 def test_a_rank_that_is_late_or_disabled_harms_nobody(mpi, scenario):
     check_ended_well(launch(mpi, scenario))
+
+
+def test_a_run_in_a_library_with_hidden_symbols_leaves_mpi_to_the_outer_one():
+    plugin = build("openmpi", "plugin", "-DWITH_MPI", *HIDDEN_LIBRARY)
+    check_ended_well(launch("openmpi", "nested-in-a-library", PLUGIN=plugin))
 
 
 def test_one_rank_may_call_mpi_finalize_itself():

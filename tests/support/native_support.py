@@ -11,6 +11,8 @@ from support import ROOT, run, run_ok
 SUPPORT = Path(__file__).parent
 BUILD = ROOT / "build" / "native"
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"]
+# GCC's unique symbols would keep a library from ever being unloaded.
+HIDDEN_LIBRARY = ["-shared", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"]
 CC, CXX = os.environ.get("CC", "cc"), os.environ.get("CXX", "c++")
 
 # One cargo folder for every build, so that the crate is compiled once.

@@ -103,7 +103,7 @@ class Guard {
     handle_ = detail::create<Owner>(unhang_guard_new, &raw);
     static_cast<void>(hooks.release());
     rendezvous.hand_over();
-    detail::install_terminate_handler();
+    detail::catch_terminate();
   }
 
   Guard(Guard&& other) noexcept : handle_(std::move(other.handle_)), has_left_(other.has_left_) {}
@@ -121,10 +121,7 @@ class Guard {
   }
 
   /// Counts one step. False at the agreed stop step. Throws PeerFailed.
-  bool step() {
-    detail::run_pending_errand();
-    return detail::should_go_on(unhang_guard_step(native()), native());
-  }
+  bool step() { return detail::should_go_on(unhang_guard_step(native()), native()); }
 
   /// `auto section = guard.protect();`
   Section protect(const ProtectOptions& options = {}) { return Section(native(), options); }
@@ -150,14 +147,7 @@ class Guard {
 
   /// Whether every rank joined the lifeline in time. If there can be none, an Error says why.
   bool wait_for_lifeline(Duration timeout) {
-    // In slices, as the rendezvous may need this thread.
-    constexpr std::int64_t slice = 20;
-    std::int64_t left = timeout.milliseconds();
-    for (; detail::pending_errand != nullptr && left > slice; left -= slice) {
-      detail::run_pending_errand();
-      if (detail::ended_in_time(unhang_guard_lifeline(native(), slice))) return true;
-    }
-    return detail::ended_in_time(unhang_guard_lifeline(native(), left));
+    return detail::ended_in_time(unhang_guard_lifeline(native(), timeout.milliseconds()));
   }
 
   /// The success path. Throws `clean`'s exception, or PeerFailed, after the failure path.
@@ -217,10 +207,7 @@ class Guard {
 };
 
 /// Guard::step on the active guard. True without one.
-inline bool step() {
-  detail::run_pending_errand();
-  return detail::should_go_on(unhang_step(), nullptr);
-}
+inline bool step() { return detail::should_go_on(unhang_step(), nullptr); }
 
 /// Guard::label on the active guard. It does nothing without one.
 inline void label(const std::string& label) { detail::check(unhang_set_label(label.c_str())); }

@@ -54,9 +54,11 @@ class Task {
 
  private:
   void abandon(const std::exception_ptr& reason) noexcept {
-    const std::exception_ptr* outer = std::exchange(job_failure, &reason);
-    function_.reset();
-    job_failure = outer;
+    try {
+      throw JobAbandoned{reason};
+    } catch (const JobAbandoned&) {
+      function_.reset();
+    }
   }
 
   std::optional<Function> function_;

@@ -16,9 +16,9 @@ namespace unhang {
 namespace detail {
 
 /// The MPI side of one guard. The guard's hooks and its rendezvous share it.
-class MpiJob {
+class MpiEngine {
  public:
-  MpiJob(MPI_Comm comm, const Rank& rank) : cards(comm, *rank.world_size) {}
+  MpiEngine(MPI_Comm comm, const Rank& rank) : cards(comm, *rank.world_size) {}
 
   void finalize_after(const std::function<void()>& hook) {
     if (has_failed) return;
@@ -41,7 +41,7 @@ class MpiJob {
     MPI_Abort(MPI_COMM_WORLD, UNHANG_EXIT_FAILED);
   }
 
-  MpiCards cards;
+  MpiCardExchange cards;
   /// A disabled guard runs `clean` after a failure too, where MPI_Finalize would hang.
   bool has_failed = false;
 
@@ -52,39 +52,45 @@ class MpiJob {
   const std::thread::id owner_ = std::this_thread::get_id();
 };
 
-inline std::atomic<bool> is_inside_mpi_run{false};
-
-/// Marks the outermost mpi::run, and ends its use of this thread.
-class MpiScope {
+/// The first of these in a process is the one that ends MPI, in whichever library it is.
+class MpiOwnership {
  public:
-  explicit MpiScope(std::shared_ptr<MpiJob> job) : job_(std::move(job)) {
-    is_inside_mpi_run = true;
+  MpiOwnership() {
+    once(key(), [this] { is_owner_ = true; });
   }
-  MpiScope(const MpiScope&) = delete;
-  MpiScope& operator=(const MpiScope&) = delete;
-  ~MpiScope() {
-    is_inside_mpi_run = false;
-    pending_errand = nullptr;
+  MpiOwnership(const MpiOwnership&) = delete;
+  MpiOwnership& operator=(const MpiOwnership&) = delete;
+  ~MpiOwnership() {
+    if (!is_owner_) return;
+    unhang_set_rendezvous_poll(nullptr, nullptr);
     // A collective cannot be cancelled, so its buffers have to outlive everything.
-    if (job_->cards.is_lent_to_mpi()) kept_for_mpi = new (std::nothrow) auto(job_);
+    if (engine && engine->cards.is_lent_to_mpi()) {
+      unhang_keep_until_exit(new (std::nothrow) auto(engine));
+    }
+    unhang_once_forget(key());
   }
+
+  explicit operator bool() const noexcept { return is_owner_; }
+
+  std::shared_ptr<MpiEngine> engine;
 
  private:
-  [[gnu::used]] static inline std::shared_ptr<MpiJob>* kept_for_mpi = nullptr;
-  std::shared_ptr<MpiJob> job_;
+  static const char* key() noexcept { return "unhang::mpi::run"; }
+
+  bool is_owner_ = false;
 };
 
 /// Runs the user's hook and then MPI's, which an exception from the first must not prevent.
-inline void abort_after(const std::function<void()>& hook, const MpiJob& job) {
+inline void abort_after(const std::function<void()>& hook, const MpiEngine& engine) {
   try {
     if (hook) hook();
   } catch (...) {
     print_failure(std::current_exception());
   }
-  job.abort();
+  engine.abort();
 }
 
-inline GuardOptions with_mpi(GuardOptions options, const std::shared_ptr<MpiJob>& job) {
+inline GuardOptions with_mpi(GuardOptions options, const std::shared_ptr<MpiEngine>& engine) {
   // MPI_Finalize also waits for the ranks outside the communicator, which may work on for hours.
   int all_ranks = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &all_ranks);
@@ -94,17 +100,17 @@ inline GuardOptions with_mpi(GuardOptions options, const std::shared_ptr<MpiJob>
   } else {
     finalize_together();
   }
-  options.clean = [job, hook = std::move(options.clean)] { job->finalize_after(hook); };
-  options.abort = [job, hook = std::move(options.abort)] { abort_after(hook, *job); };
+  options.clean = [engine, hook = std::move(options.clean)] { engine->finalize_after(hook); };
+  options.abort = [engine, hook = std::move(options.abort)] { abort_after(hook, *engine); };
   if (options.rendezvous || !options.rendezvous_directory.empty()) return options;
 
   const std::chrono::milliseconds patience(
       std::min<std::int64_t>(options.join.value_or(forever).milliseconds(), 2000));
-  options.rendezvous = Rendezvous{[job, patience](const std::string& card) {
-                                    job->cards.start(card);
-                                    if (!card.empty()) job->cards.wait_briefly(patience);
+  options.rendezvous = Rendezvous{[engine, patience](const std::string& card) {
+                                    engine->cards.start(card);
+                                    if (!card.empty()) engine->cards.wait_briefly(patience);
                                   },
-                                  [job](int rank) { return job->cards.lookup(rank); }};
+                                  [engine](int rank) { return engine->cards.lookup(rank); }};
   return options;
 }
 
@@ -151,23 +157,22 @@ inline Rank rank(MPI_Comm comm) {
 /// `mpi::run` it leaves MPI to that one.
 template <class Body>
 [[nodiscard]] int run(MPI_Comm comm, GuardOptions options, Body body) {
-  if (detail::is_inside_mpi_run) return unhang::run(options, std::move(body));
+  detail::MpiOwnership ownership;
+  if (!ownership) return unhang::run(options, std::move(body));
 
-  std::shared_ptr<detail::MpiJob> job;
-  std::optional<detail::MpiScope> scope;
+  std::shared_ptr<detail::MpiEngine>& engine = ownership.engine;
   std::optional<Guard> guard;
   try {
     const Rank place = rank(comm);
     const bool meets_over_mpi = !options.rendezvous && options.rendezvous_directory.empty();
     options.rank = place;
-    job = std::make_shared<detail::MpiJob>(comm, place);
-    scope.emplace(job);
-    guard.emplace(detail::with_mpi(std::move(options), job));
+    engine = std::make_shared<detail::MpiEngine>(comm, place);
+    guard.emplace(detail::with_mpi(std::move(options), engine));
     // The other ranks count on this collective even if this one has no card to give.
-    if (meets_over_mpi) job->cards.start("");
+    if (meets_over_mpi) engine->cards.start("");
   } catch (...) {
     const int status = detail::print_failure(std::current_exception());
-    if (job) job->abort();
+    if (engine) engine->abort();
     return status;
   }
 
@@ -177,7 +182,7 @@ template <class Body>
       bool& has_failed;
       int status = UNHANG_EXIT_FAILED;
       ~Verdict() { has_failed = status != 0; }
-    } verdict{job->has_failed};
+    } verdict{engine->has_failed};
     return verdict.status = detail::status_of(body, active);
   };
   return detail::run_body(*guard, watched);

@@ -21,8 +21,22 @@ struct QueueOptions {
 
 namespace detail {
 
-/// Why the job that this thread is destroying did not finish, for the producers that it captured.
-inline thread_local const std::exception_ptr* job_failure = nullptr;
+/// A job that did not finish is destroyed while this is being handled, so that the producers that
+/// it captured can learn why.
+struct JobAbandoned {
+  std::exception_ptr reason;
+};
+
+inline std::exception_ptr why_the_job_was_abandoned() noexcept {
+  try {
+    if (const auto handled = std::current_exception()) std::rethrow_exception(handled);
+  } catch (const JobAbandoned& abandoned) {
+    return abandoned.reason;
+  } catch (...) {
+    // The program is handling an exception of its own.
+  }
+  return nullptr;
+}
 
 template <class T>
 using ConsumerStream = Stream<T, unhang_consumer, unhang_consumer_get, unhang_consumer_cancel,
@@ -45,8 +59,8 @@ class Producer {
 
   ~Producer() {
     if (!handle_) return;
-    if (detail::job_failure != nullptr) {
-      detail::set_error(*detail::job_failure);
+    if (const std::exception_ptr reason = detail::why_the_job_was_abandoned()) {
+      detail::set_error(reason);
       unhang_producer_fail_with_last_error(native());
       unhang_clear_error();
     } else if (std::uncaught_exceptions() > exceptions_at_birth_) {

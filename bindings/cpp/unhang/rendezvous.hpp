@@ -20,21 +20,6 @@ struct Rendezvous {
 
 namespace detail {
 
-/// Work that a rendezvous can only do on the trainer's thread. Steps and sections run it.
-class Errand {
- public:
-  virtual void run() noexcept = 0;
-
- protected:
-  ~Errand() = default;
-};
-
-inline thread_local Errand* pending_errand = nullptr;
-
-inline void run_pending_errand() noexcept {
-  if (pending_errand != nullptr) pending_errand->run();
-}
-
 /// An optional rendezvous as an options field. Owns it until `hand_over`.
 class RendezvousField {
  public:

@@ -5,7 +5,6 @@
 
 #include <unhang/duration.hpp>
 #include <unhang/error.hpp>
-#include <unhang/rendezvous.hpp>
 
 namespace unhang {
 
@@ -22,7 +21,6 @@ class [[nodiscard]] Section {
  public:
   /// Opens one under `guard`, or under the active guard if that is null.
   Section(unhang_guard* guard, const ProtectOptions& options) {
-    detail::run_pending_errand();
     const std::int64_t limit = detail::limit_field(options.limit);
     std::uint64_t flags = 0;
     if (options.collective) flags |= UNHANG_PROTECT_COLLECTIVE;

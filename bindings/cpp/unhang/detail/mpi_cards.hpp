@@ -51,9 +51,9 @@ class MpiErrorsReturn {
   MPI_Errhandler earlier_ = MPI_ERRHANDLER_NULL;
 };
 
-class MpiCards final : public Errand {
+class MpiCardExchange {
  public:
-  MpiCards(MPI_Comm comm, int world_size)
+  MpiCardExchange(MPI_Comm comm, int world_size)
       : comm_(comm), gathered_(static_cast<std::size_t>(world_size)) {}
 
   /// Starts the gather, unless it has been started. Every rank must, even with an empty card.
@@ -64,18 +64,19 @@ class MpiCards final : public Errand {
     const int code = MPI_Iallgather(mine_.data(), UNHANG_CARD_CAPACITY, MPI_CHAR, gathered_.data(),
                                     UNHANG_CARD_CAPACITY, MPI_CHAR, comm_, &request_);
     if (code != MPI_SUCCESS) return settle("MPI_Iallgather", code);
-    pending_errand = this;
+    unhang_set_rendezvous_poll([](void* self) { static_cast<MpiCardExchange*>(self)->poll(); },
+                               this);
   }
 
   /// Gives the other ranks a moment to arrive.
   void wait_briefly(std::chrono::milliseconds limit) {
     const auto end = std::chrono::steady_clock::now() + limit;
-    for (run(); is_pending() && std::chrono::steady_clock::now() < end; run()) {
+    for (poll(); is_pending() && std::chrono::steady_clock::now() < end; poll()) {
       std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
   }
 
-  void run() noexcept override {
+  void poll() noexcept {
     if (!is_pending() || mpi_is_finalized()) return;
     const MpiErrorsReturn scope(comm_);
     int is_done = 0;
@@ -110,7 +111,7 @@ class MpiCards final : public Errand {
   bool is_pending() const noexcept { return is_started_ && state_ == State::pending; }
 
   void settle(const char* call, int code) noexcept {
-    pending_errand = nullptr;
+    unhang_set_rendezvous_poll(nullptr, nullptr);
     State outcome = State::failed;
     try {
       if (code == MPI_SUCCESS) {

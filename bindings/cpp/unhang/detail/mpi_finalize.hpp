@@ -29,6 +29,7 @@ inline int wait_for_the_world(MPI_Comm, int, void*, void*) {
 /// Every rank of MPI_COMM_WORLD calls it, or none.
 inline void finalize_together() {
 #ifdef OPEN_MPI
+  unhang_keep_until_exit(reinterpret_cast<void*>(wait_for_the_world));
   int key = MPI_KEYVAL_INVALID;
   MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, wait_for_the_world, &key, nullptr);
   MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);

@@ -18,6 +18,9 @@ namespace unhang::detail {
 
 #if defined(__GLIBCXX__) && defined(__cpp_rtti)
 
+// Each library has its own copy of this constant, so that none depends on another staying loaded.
+#pragma GCC visibility push(hidden)
+
 /// Its destructor is defined nowhere, so the compiler writes no type_info for it.
 struct Tripwire {
   virtual ~Tripwire();
@@ -47,6 +50,8 @@ class TripwireType final : public std::type_info {
 };
 
 [[gnu::used]] inline TripwireType tripwire_type asm("_ZTIN6unhang6detail8TripwireE");
+
+#pragma GCC visibility pop
 
 #else
 
