@@ -210,6 +210,12 @@
 #define UNHANG_ERROR_UNWINDING 4
 
 /**
+ * A failure flag: as `UNHANG_ERROR_UNWINDING`, before any code that describes the error has run.
+ * The message is only its type's name, which is the cause if no description comes within 2 s.
+ */
+#define UNHANG_ERROR_UNDESCRIBED 8
+
+/**
  * A cause: an error left a rank's guard.
  */
 #define UNHANG_CAUSE_ERROR 1
@@ -260,6 +266,26 @@
 #define UNHANG_GUARD_CONNECT_LATER 1
 
 /**
+ * A guard flag: `abort` ends every rank with status 1, so a rank that only followed gives 1 too.
+ */
+#define UNHANG_GUARD_ABORT_ENDS_JOB 2
+
+/**
+ * A hook's kind: as the option `clean`.
+ */
+#define UNHANG_HOOK_CLEAN 1
+
+/**
+ * A hook's kind: as the option `abort`.
+ */
+#define UNHANG_HOOK_ABORT 2
+
+/**
+ * A hook's kind: as the option `on_failure`.
+ */
+#define UNHANG_HOOK_ON_FAILURE 3
+
+/**
  * A card is ASCII, and fits in this many bytes with its NUL.
  */
 #define UNHANG_CARD_CAPACITY 1024
@@ -274,6 +300,12 @@
  * Leaving the guard waits for it, and a step on that thread still reports a failure.
  */
 #define UNHANG_PROTECT_BACKGROUND 2
+
+/**
+ * A section flag, with `UNHANG_PROTECT_COLLECTIVE`: it needs only the other ranks' background
+ * threads, so it does hold the exit after an error. After a lost rank or a stall it holds nothing.
+ */
+#define UNHANG_PROTECT_SURVIVES_ERRORS 4
 
 /**
  * A snapshot of everything that is alive.
@@ -804,7 +836,7 @@ typedef struct unhang_progress_options {
 } unhang_progress_options;
 
 /**
- * What the collective engine can tell about this rank. Each field starts as `UNHANG_UNKNOWN`.
+ * What the collective engine can tell about this rank. The two counts start as `UNHANG_UNKNOWN`.
  */
 typedef struct unhang_probe {
   /**
@@ -818,8 +850,17 @@ typedef struct unhang_probe {
   /**
    * A finished rank for which this one is waiting in a collective. The job fails as uneven input
    * if that holds for 3 s, with an unchanged count that is above every finished rank's.
+   * A probe that lists its groups leaves it alone.
    */
   int64_t waiting_for;
+  /**
+   * Set by the library: 1 if it has a use for `unhang_probe_add_group` this time, or else 0.
+   */
+  int64_t wants_groups;
+  /**
+   * The library's own.
+   */
+  void *groups;
 } unhang_probe;
 
 /**
@@ -852,6 +893,29 @@ typedef struct unhang_rendezvous {
    */
   unhang_context_fn release_context;
 } unhang_rendezvous;
+
+/**
+ * One of several hooks of a kind. This struct never grows.
+ */
+typedef struct unhang_hook {
+  /**
+   * An `UNHANG_HOOK_` value.
+   */
+  int64_t kind;
+  /**
+   * The function.
+   */
+  unhang_hook_fn run;
+  /**
+   * Passed to it. It must last until the options' `release_context` runs.
+   */
+  void *context;
+  /**
+   * A hook whose kind and identity an open guard has too is left to that guard. Zeros stand for
+   * the function and its context.
+   */
+  uint64_t identity[2];
+} unhang_hook;
 
 /**
  * A guard's hooks and limits. A limit is in milliseconds, or `UNHANG_ZERO` or `UNHANG_FOREVER`.
@@ -972,9 +1036,22 @@ typedef struct unhang_guard_options {
    */
   int32_t interactive;
   /**
-   * `UNHANG_GUARD_CONNECT_LATER`, or 0.
+   * `UNHANG_GUARD_` flags.
    */
   uint64_t flags;
+  /**
+   * More hooks, which run in this order after the one above of their kind. An error skips none of
+   * the rest. The first is the result, and the others are printed.
+   */
+  const struct unhang_hook *hooks;
+  /**
+   * How many of them there are.
+   */
+  size_t hook_count;
+  /**
+   * What the ranks are numbered within, if that is not the whole job. Every report then names it.
+   */
+  const char *scope;
 } unhang_guard_options;
 
 /**
@@ -1044,6 +1121,28 @@ typedef struct unhang_cause {
    */
   char summary[4608];
 } unhang_cause;
+
+/**
+ * Where this rank is in one process group's order of collectives.
+ */
+typedef struct unhang_group {
+  /**
+   * `sizeof(unhang_group)`.
+   */
+  size_t size;
+  /**
+   * From 1 to 64 bytes, the same on all members, and never used for another group of the job.
+   */
+  const char *name;
+  /**
+   * How many collectives this rank has called or queued on it. Sends and receives must not count.
+   */
+  int64_t entered;
+  /**
+   * The number, from 1, of the oldest one that the trainer is blocked on, or 0.
+   */
+  int64_t awaited;
+} unhang_group;
 
 /**
  * A `std::terminate_handler`.
@@ -1718,7 +1817,8 @@ unhang_status unhang_progress_resume(void);
  *
  * A guard inside another joins it: its finish runs only its own `clean`, its failure fails the job,
  * and its limits apply while it is open. A hook with the same function and context as an outer one
- * is left to that one. A new guard after a failure disarms the old deadline.
+ * is left to that one. A new guard after a failure disarms the old deadline, and one that another
+ * thread enters during the last `clean` starts a job of its own.
  *
  * Under `UNHANG_DISABLE=1` a guard only runs `clean`, on both paths.
  */
@@ -1792,6 +1892,19 @@ int32_t unhang_guard_rank_finished(struct unhang_guard *guard, int32_t rank);
 int32_t unhang_guard_active(void);
 
 /**
+ * The active guard's stop signals: bit N-1 is set for signal N.
+ */
+uint64_t unhang_stop_signals(void);
+
+/**
+ * Has the active guard look at once for signal handlers that the program has installed.
+ *
+ * A rank whose handler gets SIGINT, SIGTERM, SIGHUP, SIGUSR1 or SIGUSR2 before a failure is left
+ * time to save. The guard looks when it is entered, and then every second.
+ */
+void unhang_watch_signals(void);
+
+/**
  * 1 if `UNHANG_DISABLE` turns guards into a pass-through, or else 0.
  */
 int32_t unhang_guard_disabled(void);
@@ -1820,7 +1933,7 @@ unhang_status unhang_guard_fail_with(struct unhang_guard *guard,
 /**
  * `UNHANG_FAILED`, with the cause as the message, if another rank has failed, or else `UNHANG_OK`.
  *
- * Like a step, it tells the guard that the trainer has noticed.
+ * Like a step, it tells the guard that the trainer has noticed. It never waits.
  */
 unhang_status unhang_guard_check(void);
 
@@ -1831,17 +1944,44 @@ unhang_status unhang_guard_cause(struct unhang_guard *guard,
                                  struct unhang_cause *cause);
 
 /**
+ * Gives 1, and fills `cause`, if this thread's last error stands for the job's failure, or else 0.
+ *
+ * That is so after `UNHANG_FAILED` from a step, a check or the end of a guard, on the rank that
+ * failed too, and after `UNHANG_CANCELLED` once another rank has failed. It never waits, and leaves
+ * the last error as it is. A binding raises its `PeerFailed` exactly then.
+ */
+int32_t unhang_last_error_cause(struct unhang_cause *cause);
+
+/**
  * Ends the deadline that a failure armed, and leaves the lifeline. With no failure it does nothing.
  * A NULL guard is the active one.
  */
 unhang_status unhang_guard_disarm(struct unhang_guard *guard);
 
 /**
+ * Lists one group, from inside the `probe` hook that was given `probe`.
+ *
+ * The job fails as uneven input if this rank awaits, for 3 s, a collective that a member has left
+ * the group without entering. Leave a group out if its count is not exact.
+ */
+unhang_status unhang_probe_add_group(struct unhang_probe *probe, const struct unhang_group *group);
+
+/**
+ * Tells the other ranks that this one makes no more collectives on a group. Call it before the group
+ * is destroyed, unless an error is on its way out. Finishing the last guard does it for every group.
+ *
+ * It runs the `probe` hook on this thread. NULL stands for every group that the hook lists. Without
+ * an active guard it does nothing.
+ */
+unhang_status unhang_leave_group(const char *name);
+
+/**
  * Opens a section, such as a checkpoint, that holds back SIGTERM and, after a failure, the exit of
  * every rank. The caller frees `*section`, which is NULL if the guard is disabled.
  *
  * `limit_ms` runs from the failure, and 0 is the guard's own limit. Until the section ends, a step
- * on this thread reports no failure, and read-ahead is not cancelled.
+ * on this thread reports no failure, and read-ahead is not cancelled. On the main thread, one that
+ * is not collective also holds back the first SIGINT.
  */
 unhang_status unhang_guard_protect(struct unhang_guard *guard,
                                    int64_t limit_ms,

@@ -36,6 +36,7 @@
 #define UNHANG_ERROR_FROM_ENGINE 1
 #define UNHANG_ERROR_PRINTED 2
 #define UNHANG_ERROR_UNWINDING 4
+#define UNHANG_ERROR_UNDESCRIBED 8
 #define UNHANG_CAUSE_ERROR 1
 #define UNHANG_CAUSE_ENGINE 2
 #define UNHANG_CAUSE_LOST 3
@@ -46,9 +47,14 @@
 #define UNHANG_ON_DEADLINE_EXIT 1
 #define UNHANG_ON_DEADLINE_REPORT 2
 #define UNHANG_GUARD_CONNECT_LATER 1
+#define UNHANG_GUARD_ABORT_ENDS_JOB 2
+#define UNHANG_HOOK_CLEAN 1
+#define UNHANG_HOOK_ABORT 2
+#define UNHANG_HOOK_ON_FAILURE 3
 #define UNHANG_CARD_CAPACITY 1024
 #define UNHANG_PROTECT_COLLECTIVE 1
 #define UNHANG_PROTECT_BACKGROUND 2
+#define UNHANG_PROTECT_SURVIVES_ERRORS 4
 typedef struct unhang_census unhang_census;
 typedef struct unhang_consumer unhang_consumer;
 typedef struct unhang_feed unhang_feed;
@@ -180,6 +186,8 @@ typedef struct unhang_probe {
   size_t size;
   int64_t collectives;
   int64_t waiting_for;
+  int64_t wants_groups;
+  void *groups;
 } unhang_probe;
 typedef struct unhang_rendezvous {
   size_t size;
@@ -188,6 +196,12 @@ typedef struct unhang_rendezvous {
   void *context;
   unhang_context_fn release_context;
 } unhang_rendezvous;
+typedef struct unhang_hook {
+  int64_t kind;
+  unhang_hook_fn run;
+  void *context;
+  uint64_t identity[2];
+} unhang_hook;
 typedef struct unhang_guard_options {
   size_t size;
   unhang_hook_fn clean;
@@ -218,6 +232,9 @@ typedef struct unhang_guard_options {
   int32_t on_deadline;
   int32_t interactive;
   uint64_t flags;
+  const struct unhang_hook *hooks;
+  size_t hook_count;
+  const char *scope;
 } unhang_guard_options;
 typedef struct unhang_failure {
   size_t size;
@@ -237,6 +254,12 @@ typedef struct unhang_cause {
   char message[4096];
   char summary[4608];
 } unhang_cause;
+typedef struct unhang_group {
+  size_t size;
+  const char *name;
+  int64_t entered;
+  int64_t awaited;
+} unhang_group;
 typedef void (*unhang_terminate_fn)(void);
 typedef unhang_terminate_fn (*unhang_set_terminate_fn)(unhang_terminate_fn handler);
 typedef struct unhang_feed_options {
@@ -388,6 +411,8 @@ unhang_status unhang_guard_adopt(struct unhang_guard *guard, int64_t pid);
 unhang_status unhang_guard_finish(struct unhang_guard *guard);
 int32_t unhang_guard_rank_finished(struct unhang_guard *guard, int32_t rank);
 int32_t unhang_guard_active(void);
+uint64_t unhang_stop_signals(void);
+void unhang_watch_signals(void);
 int32_t unhang_guard_disabled(void);
 void unhang_guard_free(struct unhang_guard *guard);
 unhang_status unhang_guard_fail(struct unhang_guard *guard, const char *message);
@@ -396,7 +421,10 @@ unhang_status unhang_guard_fail_with(struct unhang_guard *guard,
 unhang_status unhang_guard_check(void);
 unhang_status unhang_guard_cause(struct unhang_guard *guard,
                                  struct unhang_cause *cause);
+int32_t unhang_last_error_cause(struct unhang_cause *cause);
 unhang_status unhang_guard_disarm(struct unhang_guard *guard);
+unhang_status unhang_probe_add_group(struct unhang_probe *probe, const struct unhang_group *group);
+unhang_status unhang_leave_group(const char *name);
 unhang_status unhang_guard_protect(struct unhang_guard *guard,
                                    int64_t limit_ms,
                                    uint64_t flags,

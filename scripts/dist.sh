@@ -59,6 +59,6 @@ cmake --install "$work/cmake" --prefix "$work/prefix/$name" >>"$work/build.log"
 cp LICENSE-* "$work/prefix/$name"
 tar --create --gzip --owner=0 --group=0 --file "dist/$name.tar.gz" --directory "$work/prefix" "$name"
 
-UNHANG_TEST_DIST=$root/dist UNHANG_TEST_SYSROOT=$sysroot \
+TEST_DIST=$root/dist TEST_SYSROOT=$sysroot \
   "$tools/python" -m pytest --quiet tests/project/packaging/test_dist.py
 ls -1 dist

@@ -78,6 +78,11 @@ impl Error {
         Self::described(Status::Failed, message.into(), Some(Box::new(detail)))
     }
 
+    /// This status and message, with another value attached.
+    pub(crate) fn with_detail(&self, detail: impl Any + Send + Sync) -> Self {
+        Self::described(self.status, self.message().into(), Some(Box::new(detail)))
+    }
+
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(Status::Invalid, message)
     }

@@ -26,6 +26,14 @@ impl Deadline {
         }
     }
 
+    /// `span` later. `Now` and `Never` stay as they are.
+    pub(crate) fn plus(self, span: Duration) -> Self {
+        match self {
+            Self::At(start) => start.checked_add(span).map_or(Self::Never, Self::At),
+            other => other,
+        }
+    }
+
     /// The time left, or `None` if there is no bound.
     pub fn remaining(self) -> Option<Duration> {
         match self {

@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::last_error;
 use super::status::{UNHANG_OK, unhang_status};
+use crate::guard::{self, Outcome};
 use crate::{Error, Result, Status};
 
 /// Runs the body of a C function that returns a status.
@@ -31,11 +32,14 @@ pub(super) fn call_or<T>(fallback: T, body: impl FnOnce() -> Result<T>) -> T {
 }
 
 #[inline(never)]
-fn report(error: Error) -> unhang_status {
+fn report(mut error: Error) -> unhang_status {
     let status = error.status();
-    if status == Status::Cancelled {
-        // If a failure cancelled the wait, the trainer has now noticed it.
-        let _ = crate::guard::check();
+    // If a failure cancelled the wait, the trainer has now noticed it.
+    if status == Status::Cancelled
+        && let Ok(Err(failure)) = catch_unwind(guard::check)
+        && let Some(outcome) = failure.detail::<Outcome>()
+    {
+        error = error.with_detail(outcome.clone());
     }
     last_error::set(error);
     status as unhang_status

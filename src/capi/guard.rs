@@ -11,6 +11,7 @@ use super::rank::{self, unhang_rank_info};
 use super::rendezvous_poll;
 use super::status::{UNHANG_OK, UNHANG_STOP, unhang_status};
 use crate::guard::{self, Guard, Step};
+use crate::os::signals;
 
 /// Wraps the life of a process group. It runs `clean` or `abort`, never both.
 pub struct unhang_guard {
@@ -46,7 +47,8 @@ fn status_of(step: Step) -> unhang_status {
 ///
 /// A guard inside another joins it: its finish runs only its own `clean`, its failure fails the job,
 /// and its limits apply while it is open. A hook with the same function and context as an outer one
-/// is left to that one. A new guard after a failure disarms the old deadline.
+/// is left to that one. A new guard after a failure disarms the old deadline, and one that another
+/// thread enters during the last `clean` starts a job of its own.
 ///
 /// Under `UNHANG_DISABLE=1` a guard only runs `clean`, on both paths.
 #[unsafe(no_mangle)]
@@ -192,6 +194,30 @@ pub unsafe extern "C" fn unhang_guard_rank_finished(guard: *mut unhang_guard, ra
 #[unsafe(no_mangle)]
 pub extern "C" fn unhang_guard_active() -> i32 {
     call_or(0, || Ok(guard::is_active().into()))
+}
+
+/// The active guard's stop signals: bit N-1 is set for signal N.
+#[unsafe(no_mangle)]
+pub extern "C" fn unhang_stop_signals() -> u64 {
+    call_or(0, || {
+        Ok(if guard::is_active() {
+            signals::stops()
+        } else {
+            0
+        })
+    })
+}
+
+/// Has the active guard look at once for signal handlers that the program has installed.
+///
+/// A rank whose handler gets SIGINT, SIGTERM, SIGHUP, SIGUSR1 or SIGUSR2 before a failure is left
+/// time to save. The guard looks when it is entered, and then every second.
+#[unsafe(no_mangle)]
+pub extern "C" fn unhang_watch_signals() {
+    call(|| {
+        guard::watch_signals();
+        Ok(())
+    });
 }
 
 /// 1 if `UNHANG_DISABLE` turns guards into a pass-through, or else 0.

@@ -2,12 +2,13 @@
 
 use std::ffi::c_char;
 
-use super::boundary::call;
+use super::boundary::{call, call_or};
 use super::guard::{optional, required, unhang_guard};
+use super::last_error;
 use super::pointers::{self, SizedStruct};
 use super::status::{UNHANG_UNKNOWN, unhang_status};
-use crate::guard::{self, CauseKind, Failure};
-use crate::{Error, Status};
+use crate::guard::{self, CauseKind, Failure, Outcome};
+use crate::{Error, Result, Status};
 
 /// The exit status of the rank that failed.
 pub const UNHANG_EXIT_FAILED: i32 = 1;
@@ -23,6 +24,9 @@ pub const UNHANG_ERROR_FROM_ENGINE: u32 = 1;
 pub const UNHANG_ERROR_PRINTED: u32 = 2;
 /// A failure flag: only arm, tell and print, as the stack has yet to unwind. Fail again afterwards.
 pub const UNHANG_ERROR_UNWINDING: u32 = 4;
+/// A failure flag: as `UNHANG_ERROR_UNWINDING`, before any code that describes the error has run.
+/// The message is only its type's name, which is the cause if no description comes within 2 s.
+pub const UNHANG_ERROR_UNDESCRIBED: u32 = 8;
 
 /// A cause: an error left a rank's guard.
 pub const UNHANG_CAUSE_ERROR: i32 = 1;
@@ -123,7 +127,8 @@ pub unsafe extern "C" fn unhang_guard_fail_with(
         // SAFETY: the caller's pointers.
         let (guard, given) =
             unsafe { (optional(guard), pointers::read_struct(failure, "failure")?) };
-        let known = UNHANG_ERROR_FROM_ENGINE | UNHANG_ERROR_PRINTED | UNHANG_ERROR_UNWINDING;
+        let early = UNHANG_ERROR_UNWINDING | UNHANG_ERROR_UNDESCRIBED;
+        let known = UNHANG_ERROR_FROM_ENGINE | UNHANG_ERROR_PRINTED | early;
         pointers::flags(given.flags.into(), known.into(), "failure->flags")?;
         // SAFETY: C strings or NULL.
         let (message, traceback) = unsafe {
@@ -138,8 +143,9 @@ pub unsafe extern "C" fn unhang_guard_fail_with(
             exit_status: Some(given.exit_status as u8).filter(|&status| status != 0),
             is_from_engine: given.flags & UNHANG_ERROR_FROM_ENGINE != 0,
             is_printed: given.flags & UNHANG_ERROR_PRINTED != 0,
+            is_undescribed: given.flags & UNHANG_ERROR_UNDESCRIBED != 0,
         };
-        match (guard, given.flags & UNHANG_ERROR_UNWINDING != 0) {
+        match (guard, given.flags & early != 0) {
             (Some(guard), true) => guard.raise(failure),
             (Some(guard), false) => guard.fail(failure),
             (None, true) => guard::raise(failure),
@@ -150,7 +156,7 @@ pub unsafe extern "C" fn unhang_guard_fail_with(
 
 /// `UNHANG_FAILED`, with the cause as the message, if another rank has failed, or else `UNHANG_OK`.
 ///
-/// Like a step, it tells the guard that the trainer has noticed.
+/// Like a step, it tells the guard that the trainer has noticed. It never waits.
 #[unsafe(no_mangle)]
 pub extern "C" fn unhang_guard_check() -> unhang_status {
     call(guard::check)
@@ -167,21 +173,43 @@ pub unsafe extern "C" fn unhang_guard_cause(
         let guard = unsafe { pointers::out(cause, "cause").map(|_| optional(guard)) }?;
         let outcome = guard.map_or_else(|| Ok(guard::outcome()), guard::Guard::outcome)?;
         let outcome = outcome.ok_or(Error::fixed(Status::Unavailable, "nothing has failed"))?;
-        let found = &outcome.cause;
-        let filled = unhang_cause {
-            size: 0,
-            kind: found.kind as i32,
-            rank: found.rank as i32,
-            step: found.step.map_or(UNHANG_UNKNOWN.into(), |step| step as i64),
-            is_local: outcome.is_local.into(),
-            exit_status: outcome.exit_status,
-            host: pointers::text_field(&found.host),
-            message: pointers::text_field(&found.message),
-            summary: pointers::text_field(&found.summary()),
+        // SAFETY: the caller's struct.
+        unsafe { write_cause(cause, &outcome) }
+    })
+}
+
+/// Gives 1, and fills `cause`, if this thread's last error stands for the job's failure, or else 0.
+///
+/// That is so after `UNHANG_FAILED` from a step, a check or the end of a guard, on the rank that
+/// failed too, and after `UNHANG_CANCELLED` once another rank has failed. It never waits, and leaves
+/// the last error as it is. A binding raises its `PeerFailed` exactly then.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unhang_last_error_cause(cause: *mut unhang_cause) -> i32 {
+    call_or(0, || {
+        let error = last_error::get();
+        let Some(outcome) = error.as_ref().and_then(Error::detail::<Outcome>) else {
+            return Ok(0);
         };
         // SAFETY: the caller's struct.
-        unsafe { pointers::write_struct(cause, "cause", filled) }
+        unsafe { write_cause(cause, outcome) }.map(|()| 1)
     })
+}
+
+unsafe fn write_cause(cause: *mut unhang_cause, outcome: &Outcome) -> Result<()> {
+    let found = &outcome.cause;
+    let filled = unhang_cause {
+        size: 0,
+        kind: found.kind as i32,
+        rank: found.rank as i32,
+        step: found.step.map_or(UNHANG_UNKNOWN.into(), |step| step as i64),
+        is_local: outcome.is_local.into(),
+        exit_status: outcome.exit_status,
+        host: pointers::text_field(&found.host),
+        message: pointers::text_field(&found.message),
+        summary: pointers::text_field(&found.summary()),
+    };
+    // SAFETY: the caller's struct.
+    unsafe { pointers::write_struct(cause, "cause", filled) }
 }
 
 /// Ends the deadline that a failure armed, and leaves the lifeline. With no failure it does nothing.

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use super::context::{Callback, Context, notify, unhang_context_fn, unhang_hook_fn};
 use super::function;
+use super::guard_probe::{self, unhang_probe};
 use super::pointers::{self, SizedStruct};
 use super::rank::{self, unhang_rank_info};
-use super::status::{UNHANG_OK, UNHANG_TIMEOUT, UNHANG_UNKNOWN, unhang_status};
-use crate::guard::{Hook, OnDeadline, Options, Probe, Rendezvous};
+use super::status::{UNHANG_OK, UNHANG_TIMEOUT, unhang_status};
+use crate::guard::{Hook, HookKind, OnDeadline, Options, Rendezvous};
 use crate::os::output;
 use crate::{Error, Result};
 
@@ -20,8 +21,19 @@ pub const UNHANG_ON_DEADLINE_EXIT: i32 = 1;
 pub const UNHANG_ON_DEADLINE_REPORT: i32 = 2;
 /// A guard flag: `unhang_guard_connect` will set the lifeline up, so its lack is not reported.
 pub const UNHANG_GUARD_CONNECT_LATER: u64 = 1;
+/// A guard flag: `abort` ends every rank with status 1, so a rank that only followed gives 1 too.
+pub const UNHANG_GUARD_ABORT_ENDS_JOB: u64 = 2;
+/// A hook's kind: as the option `clean`.
+pub const UNHANG_HOOK_CLEAN: i64 = 1;
+/// A hook's kind: as the option `abort`.
+pub const UNHANG_HOOK_ABORT: i64 = 2;
+/// A hook's kind: as the option `on_failure`.
+pub const UNHANG_HOOK_ON_FAILURE: i64 = 3;
 /// A card is ASCII, and fits in this many bytes with its NUL.
 pub const UNHANG_CARD_CAPACITY: usize = 1024;
+
+/// cbindgen:ignore
+const HOOK_LIMIT: usize = 1024;
 
 /// cbindgen:ignore
 const _: () = assert!(UNHANG_CARD_CAPACITY == crate::lifeline::CARD_CAPACITY);
@@ -55,17 +67,19 @@ pub struct unhang_rendezvous {
     pub release_context: unhang_context_fn,
 }
 
-/// What the collective engine can tell about this rank. Each field starts as `UNHANG_UNKNOWN`.
+/// One of several hooks of a kind. This struct never grows.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct unhang_probe {
-    /// The size of the library's struct.
-    pub size: usize,
-    /// How many collectives this rank has started. A change counts as a step for the stall report.
-    pub collectives: i64,
-    /// A finished rank for which this one is waiting in a collective. The job fails as uneven input
-    /// if that holds for 3 s, with an unchanged count that is above every finished rank's.
-    pub waiting_for: i64,
+pub struct unhang_hook {
+    /// An `UNHANG_HOOK_` value.
+    pub kind: i64,
+    /// The function.
+    pub run: unhang_hook_fn,
+    /// Passed to it. It must last until the options' `release_context` runs.
+    pub context: *mut c_void,
+    /// A hook whose kind and identity an open guard has too is left to that guard. Zeros stand for
+    /// the function and its context.
+    pub identity: [u64; 2],
 }
 
 /// A guard's hooks and limits. A limit is in milliseconds, or `UNHANG_ZERO` or `UNHANG_FOREVER`.
@@ -130,8 +144,15 @@ pub struct unhang_guard_options {
     pub on_deadline: i32,
     /// Non-zero makes reporting the default, as suits a notebook.
     pub interactive: i32,
-    /// `UNHANG_GUARD_CONNECT_LATER`, or 0.
+    /// `UNHANG_GUARD_` flags.
     pub flags: u64,
+    /// More hooks, which run in this order after the one above of their kind. An error skips none of
+    /// the rest. The first is the result, and the others are printed.
+    pub hooks: *const unhang_hook,
+    /// How many of them there are.
+    pub hook_count: usize,
+    /// What the ranks are numbered within, if that is not the whole job. Every report then names it.
+    pub scope: *const c_char,
 }
 
 // SAFETY: `repr(C)`, `size` first, no padding, and valid when zeroed.
@@ -202,7 +223,7 @@ pub(super) unsafe fn read(
     // SAFETY: the caller's struct.
     let given = unsafe { pointers::read_struct(pointer, "options") }?;
     let context = Context::offered(given.context, given.release_context);
-    let mut options = hooks(&given, &context);
+    let mut options = observers(&given, &context);
     for (limit, milliseconds, name) in [
         (&mut options.grace, given.grace_ms, "grace_ms"),
         (&mut options.deadline, given.deadline_ms, "deadline_ms"),
@@ -247,22 +268,39 @@ pub(super) unsafe fn read(
         }
     };
     options.interactive = given.interactive != 0;
-    options.connect_later = pointers::flags(given.flags, UNHANG_GUARD_CONNECT_LATER, "flags")? != 0;
+    pointers::flags(
+        given.flags,
+        UNHANG_GUARD_CONNECT_LATER | UNHANG_GUARD_ABORT_ENDS_JOB,
+        "flags",
+    )?;
+    options.connect_later = given.flags & UNHANG_GUARD_CONNECT_LATER != 0;
+    options.abort_ends_job = given.flags & UNHANG_GUARD_ABORT_ENDS_JOB != 0;
     // SAFETY: each pointer is NULL, or as its field describes.
     let rendezvous = unsafe {
-        options.stop_signals = match given.stop_signal_count {
-            0 => Vec::new(),
-            count @ 1..=64 => std::slice::from_raw_parts(
-                pointers::handle(given.stop_signals, "stop_signals").map(|_| given.stop_signals)?,
-                count,
-            )
-            .to_vec(),
-            count => {
-                return Err(Error::invalid(format!(
-                    "stop_signal_count is {count}; there are at most 64 signals"
-                )));
-            }
-        };
+        let names = ["stop_signals", "stop_signal_count"];
+        options.stop_signals =
+            pointers::array(given.stop_signals, given.stop_signal_count, 64, names)?.to_vec();
+        let named = [
+            (UNHANG_HOOK_CLEAN, given.clean),
+            (UNHANG_HOOK_ABORT, given.abort),
+            (UNHANG_HOOK_ON_FAILURE, given.on_failure),
+        ]
+        .map(|(kind, run)| unhang_hook {
+            kind,
+            run,
+            context: given.context,
+            identity: [0; 2],
+        });
+        let more = pointers::array(
+            given.hooks,
+            given.hook_count,
+            HOOK_LIMIT,
+            ["hooks", "hook_count"],
+        )?;
+        for listed in named.iter().chain(more) {
+            options.hooks.extend(listed_hook(listed, &context)?);
+        }
+        options.scope = pointers::text(given.scope);
         options.rank = rank::read(given.rank)?;
         options.rendezvous_directory = path(given.rendezvous_directory);
         options.report_path = path(given.report_path);
@@ -281,25 +319,45 @@ pub(super) unsafe fn read(
     Ok((options, contexts))
 }
 
-fn hooks(given: &unhang_guard_options, context: &Arc<Context>) -> Options {
-    let hook = |name, function: unhang_hook_fn| {
-        let identity = (function? as usize, given.context as usize);
-        let callback = context.bind(function)?;
-        let mut hook = Hook::new(move || {
-            // A script that ends well inside its guard must not fail for want of its teardown.
-            if name == "clean" && callback.has_gone() {
-                output::warn(function::gone(name).message());
-                return Ok(());
-            }
-            callback.run(name)
-        });
-        hook.identity = Some(identity);
-        Some(hook)
+fn listed_hook(listed: &unhang_hook, owner: &Arc<Context>) -> Result<Option<(HookKind, Hook)>> {
+    let (kind, name) = match listed.kind {
+        UNHANG_HOOK_CLEAN => (HookKind::Clean, "clean"),
+        UNHANG_HOOK_ABORT => (HookKind::Abort, "abort"),
+        UNHANG_HOOK_ON_FAILURE => (HookKind::OnFailure, "on_failure"),
+        other => {
+            return Err(Error::invalid(format!(
+                "a hook's kind is {other}; pass an UNHANG_HOOK_ value"
+            )));
+        }
     };
+    let Some(callback) = Context::offered(listed.context, None).bind(listed.run) else {
+        return Ok(None);
+    };
+    let by_address = [
+        listed.run.map_or(0, |run| run as usize as u64),
+        listed.context as u64,
+    ];
+    let owner = Arc::clone(owner);
+    let mut hook = Hook::new(move || {
+        let _kept_until_it_has_run = owner;
+        // A script that ends well inside its guard must not fail for want of its teardown.
+        if kind == HookKind::Clean && callback.has_gone() {
+            output::warn(function::gone(name).message());
+            return Ok(());
+        }
+        callback.run(name)
+    });
+    hook.identity = Some(if listed.identity == [0; 2] {
+        by_address
+    } else {
+        listed.identity
+    });
+    Ok(Some((kind, hook)))
+}
+
+/// The callbacks that only look, and may run many times.
+fn observers(given: &unhang_guard_options, context: &Arc<Context>) -> Options {
     Options {
-        clean: hook("clean", given.clean),
-        abort: hook("abort", given.abort),
-        on_failure: hook("on_failure", given.on_failure),
         print_stacks: context.bind(given.print_stacks).map(|print| {
             Arc::new(move |exiting: bool| {
                 // SAFETY: the caller gave this function for this context.
@@ -307,20 +365,12 @@ fn hooks(given: &unhang_guard_options, context: &Arc<Context>) -> Options {
             }) as _
         }),
         flush: (context.bind(given.flush)).map(|flush| Arc::new(move || notify(Some(&flush))) as _),
-        probe: context.bind(given.probe).map(|probe| {
-            Arc::new(move || {
-                let unknown = UNHANG_UNKNOWN.into();
-                let mut found = unhang_probe {
-                    size: size_of::<unhang_probe>(),
-                    collectives: unknown,
-                    waiting_for: unknown,
-                };
-                // SAFETY: as above.
-                probe.call(|probe, context| unsafe { probe(&mut found, context) });
-                Probe {
-                    collectives: found.collectives.try_into().ok(),
-                    waiting_for: found.waiting_for.try_into().ok(),
-                }
+        sampler: context.bind(given.probe).map(|probe| {
+            Arc::new(move |wants_groups| {
+                guard_probe::sample(wants_groups, |found| {
+                    // SAFETY: as above.
+                    probe.call(|probe, context| unsafe { probe(found, context) });
+                })
             }) as _
         }),
         ..Options::default()

@@ -12,6 +12,9 @@ pub const UNHANG_PROTECT_COLLECTIVE: u64 = 1;
 /// A section flag: it goes on while its thread does other things, as an asynchronous save does.
 /// Leaving the guard waits for it, and a step on that thread still reports a failure.
 pub const UNHANG_PROTECT_BACKGROUND: u64 = 2;
+/// A section flag, with `UNHANG_PROTECT_COLLECTIVE`: it needs only the other ranks' background
+/// threads, so it does hold the exit after an error. After a lost rank or a stall it holds nothing.
+pub const UNHANG_PROTECT_SURVIVES_ERRORS: u64 = 4;
 
 /// An open protected section.
 pub struct unhang_section(#[expect(dead_code, reason = "it acts when dropped")] Section);
@@ -28,12 +31,13 @@ unsafe fn open(
         let out = unsafe { pointers::new_handle(section, "section") }?;
         pointers::flags(
             flags,
-            UNHANG_PROTECT_COLLECTIVE | UNHANG_PROTECT_BACKGROUND,
+            UNHANG_PROTECT_COLLECTIVE | UNHANG_PROTECT_BACKGROUND | UNHANG_PROTECT_SURVIVES_ERRORS,
             "flags",
         )?;
         let protection = Protection {
             limit: pointers::limit(limit_ms, "limit_ms")?,
             is_collective: flags & UNHANG_PROTECT_COLLECTIVE != 0,
+            survives_errors: flags & UNHANG_PROTECT_SURVIVES_ERRORS != 0,
             is_background: flags & UNHANG_PROTECT_BACKGROUND != 0,
         };
         if let Some(opened) = protect(&protection)? {
@@ -47,7 +51,8 @@ unsafe fn open(
 /// every rank. The caller frees `*section`, which is NULL if the guard is disabled.
 ///
 /// `limit_ms` runs from the failure, and 0 is the guard's own limit. Until the section ends, a step
-/// on this thread reports no failure, and read-ahead is not cancelled.
+/// on this thread reports no failure, and read-ahead is not cancelled. On the main thread, one that
+/// is not collective also holds back the first SIGINT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_guard_protect(
     guard: *mut unhang_guard,

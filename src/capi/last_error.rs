@@ -49,6 +49,11 @@ pub(super) fn take() -> Option<Error> {
     .flatten()
 }
 
+/// This thread's last error, which stays as it is.
+pub(super) fn get() -> Option<Error> {
+    with_slot(|slot| slot.error.clone()).flatten()
+}
+
 /// Runs a callback. Any status but OK is a failure, with the error that the callback left.
 #[inline]
 pub(super) fn from_callback(name: &str, callback: impl FnOnce() -> unhang_status) -> Result<()> {

@@ -34,6 +34,7 @@ mod progress;
 mod guard;
 mod guard_failure;
 mod guard_options;
+mod guard_probe;
 mod guard_section;
 
 mod keep;

@@ -36,6 +36,25 @@ pub(super) unsafe fn out<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut M
     unsafe { pointer.cast::<MaybeUninit<T>>().as_mut() }.ok_or_else(|| null(name))
 }
 
+/// An array that comes with its length. `names` are those of the two fields.
+pub(super) unsafe fn array<'a, T>(
+    first: *const T,
+    count: usize,
+    most: usize,
+    names: [&str; 2],
+) -> Result<&'a [T]> {
+    match count {
+        0 => Ok(&[]),
+        _ if count > most => Err(Error::invalid(format!(
+            "{} is {count}; give at most {most}",
+            names[1]
+        ))),
+        _ if first.is_null() => Err(null(names[0])),
+        // SAFETY: the module's rule.
+        _ => Ok(unsafe { std::slice::from_raw_parts(first, count) }),
+    }
+}
+
 /// The place for a new handle. It holds NULL until the call succeeds.
 pub(super) unsafe fn new_handle<'a, T>(pointer: *mut *mut T, name: &str) -> Result<&'a mut *mut T> {
     // SAFETY: the module's rule.

@@ -16,45 +16,24 @@
 //! })?;
 //! # Ok::<(), unhang::Error>(())
 //! ```
+//!
+//! Each of its folders imports only those after it: `api`, `runtime`, `policy`, `report`, `config`.
 
-mod adoption;
-mod cause;
-mod connection;
-mod current;
-mod handle;
-mod job;
-mod lane;
-mod leaving;
-mod limits;
-mod machine;
-#[cfg(test)]
-mod machine_properties;
-mod member;
-#[cfg(all(test, loom))]
-mod models;
-mod options;
-mod preemption;
-mod reporter;
-mod section;
-mod settings;
-mod stall;
-mod state;
-mod steps;
-mod telling;
-mod watch;
-mod watchdog;
+mod api;
+mod config;
+mod policy;
+mod report;
+mod runtime;
 
-pub use cause::{EXIT_FAILED, EXIT_FOLLOWED, EXIT_STALLED};
-pub use current::{
-    Outcome, Step, check, disarm, fail, has_finished, is_active, outcome, raise, set_label, step,
+pub use api::{
+    Guard, Protection, Section, Step, check, disarm, fail, has_finished, is_active, outcome,
+    protect, raise, set_label, step, watch_signals,
 };
-pub use handle::Guard;
-pub use options::{Failure, Hook, OnDeadline, Options, Probe, Rendezvous};
-pub use section::{Protection, Section, protect};
-pub use settings::is_disabled;
+#[allow(unused_imports)]
+pub(crate) use api::{is_held_by_another_rank, leave_group, open_sections};
+pub use config::{Failure, Hook, OnDeadline, Options, Probe, Rendezvous, is_disabled};
+pub(crate) use config::{Group, HookKind, Sample};
+pub use policy::Outcome;
+pub use report::cause::{EXIT_FAILED, EXIT_FOLLOWED, EXIT_STALLED};
 
 pub use crate::lifeline::{Cause, CauseKind};
-use crate::os::fork::PerProcess;
-
-/// The active job's steps. It is process-wide, so that `step` needs no lock to find it.
-static STEPS: PerProcess<steps::Steps> = PerProcess::new();

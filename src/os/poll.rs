@@ -82,10 +82,6 @@ impl Waker {
         true
     }
 
-    pub fn sender(&self) -> RawFd {
-        self.0[0].number()
-    }
-
     pub fn fd(&self) -> RawFd {
         self.0[1].number()
     }

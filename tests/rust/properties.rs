@@ -1,4 +1,4 @@
-//! Random operations against simple models. `UNHANG_TEST_SEEDS=FIRST..END` picks other seeds, and a
+//! Random operations against simple models. `TEST_SEEDS=FIRST..END` picks other seeds, and a
 //! failure prints its own.
 
 use std::collections::VecDeque;
@@ -14,7 +14,7 @@ use crate::pool::occupy;
 use crate::support::*;
 
 fn for_each_seed(count: u64, check: fn(&mut Rng)) {
-    let seeds = std::env::var("UNHANG_TEST_SEEDS").unwrap_or(format!("0..{count}"));
+    let seeds = std::env::var("TEST_SEEDS").unwrap_or(format!("0..{count}"));
     let (first, end) = seeds.split_once("..").expect("seeds are FIRST..END");
     for seed in first.trim().parse().unwrap()..end.trim().parse().unwrap() {
         let run = std::panic::catch_unwind(|| scenario(move || check(&mut Rng::with_seed(seed))));

@@ -10,8 +10,8 @@ from installing import BUILD_TIMEOUT, use_a_wheel, use_from_cmake, use_sources
 
 from support import run_ok
 
-DIST = os.environ.get("UNHANG_TEST_DIST")
-SYSROOT = os.environ.get("UNHANG_TEST_SYSROOT")
+DIST = os.environ.get("TEST_DIST")
+SYSROOT = os.environ.get("TEST_SYSROOT")
 
 pytestmark = [
     pytest.mark.skipif(not DIST, reason="`make dist` runs this, on what it builds"),

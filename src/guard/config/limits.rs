@@ -1,0 +1,186 @@
+//! The guard's time limits. An argument beats an `UNHANG_` variable, which beats the default.
+
+use std::time::Duration;
+
+use super::options::{OnDeadline, Options};
+use crate::{Error, Result, env};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub grace: Duration,
+    pub deadline: Duration,
+    pub protect: Duration,
+    pub stall_report: Duration,
+    pub stall_timeout: Duration,
+    pub finish_report: Duration,
+    pub finish_timeout: Duration,
+    pub join: Duration,
+    pub unreachable: Duration,
+    /// How long a failure waits for every rank to print it.
+    pub notice: Duration,
+    /// How long rank 0 waits for every rank's answer to a stop signal.
+    pub agree: Duration,
+    pub may_exit: bool,
+    /// Whether the `abort` hook gives the whole job the status of the rank that failed.
+    pub abort_ends_job: bool,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let seconds = Duration::from_secs;
+        Self {
+            grace: seconds(1),
+            deadline: seconds(10),
+            protect: seconds(600),
+            stall_report: seconds(300),
+            stall_timeout: Duration::MAX,
+            finish_report: seconds(60),
+            finish_timeout: seconds(600),
+            join: seconds(3),
+            unreachable: seconds(60),
+            notice: seconds(1),
+            agree: seconds(5),
+            may_exit: true,
+            abort_ends_job: false,
+        }
+    }
+}
+
+impl Limits {
+    /// Each limit with its variable, and what `options` gives for it.
+    fn each(&mut self, options: &Options) -> [(&mut Duration, &'static str, Option<Duration>); 11] {
+        [
+            (&mut self.grace, "UNHANG_GRACE", options.grace),
+            (&mut self.deadline, "UNHANG_DEADLINE", options.deadline),
+            (&mut self.protect, "UNHANG_PROTECT", options.protect),
+            (
+                &mut self.stall_report,
+                "UNHANG_STALL_REPORT",
+                options.stall_report,
+            ),
+            (
+                &mut self.stall_timeout,
+                "UNHANG_STALL_TIMEOUT",
+                options.stall_timeout,
+            ),
+            (
+                &mut self.finish_report,
+                "UNHANG_FINISH_REPORT",
+                options.finish_report,
+            ),
+            (
+                &mut self.finish_timeout,
+                "UNHANG_FINISH_TIMEOUT",
+                options.finish_timeout,
+            ),
+            (&mut self.join, "UNHANG_JOIN", options.join),
+            (
+                &mut self.unreachable,
+                "UNHANG_UNREACHABLE",
+                options.unreachable,
+            ),
+            (&mut self.notice, "UNHANG_NOTICE", None),
+            (&mut self.agree, "UNHANG_AGREE", None),
+        ]
+    }
+
+    pub fn from_variables(options: &Options) -> Result<Self> {
+        let mut limits = Self::default();
+        for (limit, name, argument) in limits.each(options) {
+            if let Some(text) = env::variable(name).filter(|_| argument.is_none()) {
+                *limit = parse_duration(&text).ok_or_else(|| {
+                    Error::invalid(format!("{name} is {text:?}; give seconds, a number with ms, s, m or h, or \"forever\""))
+                })?;
+            }
+        }
+        limits.may_exit =
+            match env::variable("UNHANG_ON_DEADLINE").filter(|_| options.on_deadline.is_none()) {
+                None => !options.interactive,
+                Some(text) if text.eq_ignore_ascii_case("exit") => true,
+                Some(text) if text.eq_ignore_ascii_case("report") => false,
+                Some(text) => {
+                    return Err(Error::invalid(format!(
+                        "UNHANG_ON_DEADLINE is {text:?}; give \"exit\" or \"report\""
+                    )));
+                }
+            };
+        Ok(limits.overridden(options))
+    }
+
+    /// These limits, but for those that `options` gives.
+    pub fn overridden(mut self, options: &Options) -> Self {
+        for (limit, _, argument) in self.each(options) {
+            *limit = argument.unwrap_or(*limit);
+        }
+        self.may_exit = options
+            .on_deadline
+            .map_or(self.may_exit, |choice| choice == OnDeadline::Exit);
+        self.abort_ends_job |= options.abort_ends_job;
+        // No healthy job could run under a zero for these, so it means what people mean by it: off.
+        let Self {
+            stall_report,
+            stall_timeout,
+            finish_report,
+            finish_timeout,
+            unreachable,
+            ..
+        } = &mut self;
+        for limit in [
+            stall_report,
+            stall_timeout,
+            finish_report,
+            finish_timeout,
+            unreachable,
+        ] {
+            *limit = if limit.is_zero() {
+                Duration::MAX
+            } else {
+                *limit
+            };
+        }
+        self
+    }
+}
+
+fn parse_duration(text: &str) -> Option<Duration> {
+    let text = text.to_ascii_lowercase();
+    if ["forever", "never", "none", "off", "inf", "infinity"].contains(&text.as_str()) {
+        return Some(Duration::MAX);
+    }
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let seconds = match &text[number.len()..] {
+        "ms" => 0.001,
+        "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+        "h" | "hour" | "hours" => 3600.0,
+        _ => return None,
+    };
+    Duration::try_from_secs_f64(number.trim().parse::<f64>().ok()? * seconds).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_read_as_people_type_them() {
+        for (text, milliseconds) in [
+            ("10", 10_000),
+            ("0.5", 500),
+            ("250MS", 250),
+            ("2 min", 120_000),
+            ("1h", 3_600_000),
+            ("0", 0),
+        ] {
+            assert_eq!(
+                parse_duration(text),
+                Some(Duration::from_millis(milliseconds)),
+                "{text}"
+            );
+        }
+        assert_eq!(parse_duration("Forever"), Some(Duration::MAX));
+        for text in ["-1", "nan", "1,5", "s", "3 days", "1e99"] {
+            assert_eq!(parse_duration(text), None, "{text}");
+        }
+    }
+}

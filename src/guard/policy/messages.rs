@@ -1,0 +1,103 @@
+//! All that passes between the policy and whoever drives it.
+
+use std::time::Instant;
+
+use super::sections::OpenSection;
+use crate::Deadline;
+use crate::guard::config::{Failure, Limits, Sample};
+use crate::lifeline::{Cause, News, Position, RankSet};
+use crate::rank::Rank;
+
+/// What the clocks and the process show at the moment of an event.
+#[derive(Clone, Copy, Debug)]
+pub struct Readings {
+    pub now: Instant,
+    /// Microseconds since 1970.
+    pub time_us: u64,
+    pub steps: u64,
+    pub has_lifeline: bool,
+    /// Whether everything that was to be printed or filed has been.
+    pub is_written: bool,
+    /// Whether an `on_failure` hook has yet to run.
+    pub has_save_to_make: bool,
+    pub term_is_waiting: bool,
+    pub interrupt_is_waiting: bool,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    /// Something may have changed: the time, the readings or the replicas.
+    Tick,
+    /// The guard's own thread looks for trouble. It names a neighbour that is unreachable.
+    Check(Option<(u32, String)>),
+    /// The innermost guard's limits have changed.
+    Configure(Limits),
+    /// This rank starts over, for a lifeline with this guard number.
+    Connect(Rank, u32),
+    News(News),
+    /// The engine was looked at, then.
+    Sampled(Sample, Instant),
+    /// This rank makes no more collectives on this group, or on any in the sample.
+    LeaveGroups(Sample, Option<String>),
+    OpenSection(u64, OpenSection),
+    CloseSection(u64),
+    /// This thread has left its sections, even if nothing was unwound.
+    LeaveSections(i64),
+    /// A stop signal of this name has come.
+    StopRequested(String),
+    /// The answer to [`Action::DivertSteps`]: the count, which no step can now pass unasked.
+    StepsDiverted(u64),
+    /// A signal of this name has come that tells a program to end, and the program handles it.
+    Signalled(String),
+    /// The last open guard was left normally.
+    Finish,
+    /// An error of this rank's has reached a guard.
+    Raise(Failure),
+    /// The trainer has learnt of the failure, if there is one.
+    Notice,
+    /// The trainer is on the failure path.
+    Unwind,
+    /// `on_failure` is over, and the trainer waits to run `abort`.
+    Unwound,
+    /// The last guard is gone after success, or the failure was disarmed.
+    End,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Action {
+    Say(String),
+    /// Say this, and then what may keep ranks from meeting.
+    SayWhyAbsent(String),
+    WriteErrorFile(Cause),
+    WriteReport(Cause),
+    PrintStacks,
+    CancelReadAhead(String),
+    /// Look at the engine. Listing its groups may be slow, so that is done only on request.
+    Probe {
+        wants_groups: bool,
+    },
+    DivertSteps,
+    LookUp(Vec<u32>),
+    StartSurvey(u32),
+    AnswerSurvey {
+        origin: u32,
+        number: u32,
+        here: Position,
+    },
+    AskForStacks(RankSet),
+    /// The process is about to end: flush its output, and print the stacks if it is stuck.
+    PrepareExit {
+        is_stuck: bool,
+    },
+}
+
+/// What must hold of the process from now on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Controls {
+    /// When it is ended, whatever it is doing.
+    pub exit_at: Deadline,
+    pub exit_status: i32,
+    pub diverts_steps: bool,
+    pub holds_term: bool,
+    pub holds_interrupt: bool,
+}

@@ -1,0 +1,266 @@
+//! Looks for trouble that raises no error: uneven input, a silent host, a stall, an absent rank.
+
+use std::time::{Duration, Instant};
+
+use super::context::Context;
+use super::messages::Action;
+use super::stall::{Activity, Surveys};
+use super::uneven;
+use crate::Deadline;
+use crate::guard::config::{Limits, Sample};
+use crate::guard::report::{cause, in_seconds};
+use crate::lifeline::{CauseKind, Fact, Position, RankSet};
+
+/// How long a rank must be seen waiting for a finished one before that counts as proof.
+const UNEVEN_PROOF: Duration = Duration::from_secs(3);
+const SAMPLE_PERIOD: Duration = Duration::from_secs(5);
+const SAMPLE_PERIOD_ONCE_A_RANK_HAS_LEFT: Duration = Duration::from_millis(500);
+/// Ranks may start a minute apart, so only a longer absence is worth a word.
+const ABSENCE_AT_START: Duration = Duration::from_secs(120);
+/// Once the job advances, the others are running, and should have joined.
+const ABSENCE_IN_TRAINING: Duration = Duration::from_secs(5);
+const LONGEST_HICCUP: Duration = Duration::from_millis(100);
+
+pub struct Monitoring {
+    activity: Activity,
+    sample: Sample,
+    sample_unchanged_since: Instant,
+    last_probe: Instant,
+    next_look_at_groups: Deadline,
+    /// When to say which ranks have not joined, unless that has been done.
+    roll_call: Option<Deadline>,
+    /// When the next check is due at the latest.
+    due: Deadline,
+    surveys: Surveys,
+    /// The agreed stop step, while this rank has not reached it.
+    stop_ahead: Option<u64>,
+}
+
+impl Monitoring {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            activity: Activity::new(now),
+            sample: Sample::default(),
+            sample_unchanged_since: now,
+            last_probe: now,
+            next_look_at_groups: Deadline::Now,
+            roll_call: None,
+            due: Deadline::Never,
+            surveys: Surveys::default(),
+            stop_ahead: None,
+        }
+    }
+
+    pub fn sample(&self) -> &Sample {
+        &self.sample
+    }
+
+    pub fn idle(&self, now: Instant) -> Duration {
+        self.activity.idle(now)
+    }
+
+    pub fn due(&self) -> Deadline {
+        self.due
+    }
+
+    pub fn expect_ranks(&mut self, now: Instant) {
+        self.roll_call = Some(Deadline::At(now).plus(ABSENCE_AT_START));
+    }
+
+    /// Gives the time in which the whole process did not run. A suspended job has not stalled.
+    pub fn excuse_pause(&mut self, now: Instant) -> Duration {
+        let pause = match std::mem::replace(&mut self.due, Deadline::Never) {
+            Deadline::At(due) if now > due + LONGEST_HICCUP => now - due,
+            _ => Duration::ZERO,
+        };
+        self.activity.excuse(pause, now);
+        pause
+    }
+
+    pub fn take_sample(&mut self, mut sample: Sample, taken: Instant, context: &mut Context) {
+        sample.probe.collectives = sample.probe.collectives.or(self.sample.probe.collectives);
+        context.here.collectives = sample.probe.collectives;
+        if sample != self.sample {
+            (self.sample, self.sample_unchanged_since) = (sample, taken);
+        } else if taken - self.sample_unchanged_since >= UNEVEN_PROOF
+            && context.replica().cause().is_none()
+            && let Some(short) = uneven::awaited_in_vain(&sample, context.replica())
+        {
+            let uneven = cause::as_uneven(context.cause(CauseKind::Uneven, ""), short);
+            context.post(Fact::Cause(uneven));
+        }
+    }
+
+    pub fn answer_survey(&mut self, origin: u32, number: u32, context: &mut Context) {
+        let (now, limits) = (context.readings.now, self.stall_limits(context));
+        self.surveys
+            .stand_by(context.here.rank, origin, &limits, now);
+        let here = context.here.clone();
+        context.actions.push(Action::AnswerSurvey {
+            origin,
+            number,
+            here,
+        });
+    }
+
+    pub fn take_answers(&mut self, number: u32, positions: Vec<Position>) {
+        self.surveys.take_answers(number, positions);
+    }
+
+    pub fn note_progress(&mut self, steps: u64, now: Instant) {
+        self.activity
+            .sample(steps, self.sample.probe.collectives, now);
+    }
+
+    /// For a job that has not failed.
+    pub fn check(
+        &mut self,
+        unreachable: Option<(u32, String)>,
+        stop_step: Option<u64>,
+        context: &mut Context,
+    ) {
+        let stop_ahead = stop_step.filter(|&stop| context.here.step < stop);
+        if std::mem::replace(&mut self.stop_ahead, stop_ahead) != stop_ahead {
+            self.surveys.start_over();
+        }
+        if let Some((rank, host)) = unreachable {
+            self.check_unreachable(rank, host, context);
+        }
+        self.check_stall(context);
+        self.call_roll(context);
+        let (now, period) = (context.readings.now, sample_period(context));
+        if now - self.last_probe >= period {
+            self.last_probe = now;
+            let wants_groups = self.wants_groups(context);
+            context
+                .actions
+                .extend((!context.here.is_finished).then_some(Action::Probe { wants_groups }));
+        }
+        let next = Deadline::At(self.last_probe)
+            .plus(period)
+            .min(self.next_survey(context));
+        self.due = next
+            .min(self.roll_call.unwrap_or(Deadline::Never))
+            .max(Deadline::At(now));
+    }
+
+    /// Only a rank that has stopped advancing can be waiting in vain.
+    fn wants_groups(&mut self, context: &Context) -> bool {
+        let is_idle = self.idle(context.readings.now) >= 2 * SAMPLE_PERIOD_ONCE_A_RANK_HAS_LEFT;
+        if is_idle
+            && context.replica().has_departures()
+            && context.has_passed(self.next_look_at_groups)
+        {
+            self.next_look_at_groups = context.after(UNEVEN_PROOF);
+            return true;
+        }
+        uneven::is_suspected(&self.sample, context.replica())
+    }
+
+    fn check_unreachable(&self, rank: u32, host: String, context: &mut Context) {
+        let Context {
+            here,
+            limits,
+            readings,
+            ..
+        } = context;
+        let idle = self.activity.idle_since().map(|since| readings.now - since);
+        if idle >= Some(limits.unreachable) && !here.is_finished && !here.is_protected {
+            let limit = in_seconds(limits.unreachable);
+            let why = format!("its host has not answered for {limit}, and the steps have stopped");
+            let cause = cause::of_absent(
+                here,
+                readings.time_us,
+                CauseKind::Unreachable,
+                rank,
+                host,
+                &why,
+            );
+            context.post(Fact::Cause(cause));
+            context.post(Fact::Gone(RankSet::of(rank)));
+        }
+    }
+
+    /// A job that was asked to stop has little time left, so its stall is reported early.
+    fn stall_limits(&self, context: &Context) -> Limits {
+        let mut limits = *context.limits;
+        if self.stop_ahead.is_some() {
+            let early = limits.agree.saturating_mul(2).max(Duration::from_secs(1));
+            limits.stall_report = limits.stall_report.min(early);
+        }
+        limits
+    }
+
+    fn next_survey(&self, context: &Context) -> Deadline {
+        // With no lifeline a rank speaks only for itself, and has nobody to let go first.
+        let (place_in_line, world_size) = match context.readings.has_lifeline {
+            true => (context.here.rank, context.world_size.unwrap_or(1)),
+            false => (0, 1),
+        };
+        if context.replica().finished().len() >= world_size {
+            return Deadline::Never;
+        }
+        let asked_to_stop = self.stop_ahead.map(|_| self.activity.since());
+        let idle_since = self.activity.idle_since().or(asked_to_stop);
+        self.surveys
+            .wake_at(place_in_line, idle_since, &self.stall_limits(context))
+    }
+
+    fn check_stall(&mut self, context: &mut Context) {
+        let (now, mut limits) = (context.readings.now, self.stall_limits(context));
+        if !self.surveys.is_open() && context.has_passed(self.next_survey(context)) {
+            let number = self.surveys.start(context.here.clone(), now);
+            context.actions.push(Action::StartSurvey(number));
+        }
+        if self.activity.idle_since().is_none() {
+            limits.stall_timeout = Duration::MAX;
+        }
+        let Some(stall) = self.surveys.conclude(context.replica(), &limits, now) else {
+            return;
+        };
+        match self.stop_ahead {
+            _ if stall.is_fatal => {
+                context.post(Fact::Cause(context.cause(CauseKind::Stall, &stall.report)))
+            }
+            Some(stop) => context.say(format!(
+                "the job is to stop at step {stop}, but {}",
+                stall.report
+            )),
+            None => context.say(stall.report),
+        }
+        context.actions.push(Action::AskForStacks(stall.telling));
+    }
+
+    fn call_roll(&mut self, context: &mut Context) {
+        if let Some(due) = &mut self.roll_call
+            && self.activity.idle_since().is_some()
+        {
+            *due = context.after(ABSENCE_IN_TRAINING).min(*due);
+        }
+        if self
+            .roll_call
+            .take_if(|due| context.has_passed(*due))
+            .is_some()
+        {
+            let (me, absent) = (context.here.rank, context.absentees());
+            if !absent.is_empty() && context.replica().joined().iter().next() == Some(me) {
+                let complaint =
+                    format!("rank {me} still has no lifeline to {absent}, and goes on trying");
+                context.actions.push(Action::SayWhyAbsent(complaint));
+            }
+        }
+    }
+}
+
+fn sample_period(context: &Context) -> Duration {
+    let (limits, replica) = (context.limits, context.replica());
+    let shortest = limits
+        .stall_report
+        .min(limits.stall_timeout)
+        .min(limits.unreachable);
+    let longest = match replica.finished().is_empty() && !replica.has_departures() {
+        true => SAMPLE_PERIOD,
+        false => SAMPLE_PERIOD_ONCE_A_RANK_HAS_LEFT,
+    };
+    (shortest / 10).clamp(Duration::from_millis(10), longest)
+}

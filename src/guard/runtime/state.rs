@@ -1,0 +1,433 @@
+//! What lies under the runtime's lock: the policy, and the means to do what it says.
+//!
+//! Nothing here blocks, or runs or drops the user's code.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+use super::connection::{Connection, Meeting};
+use super::executor::Executor;
+use super::member::{Member, Sampler};
+use super::output::Output;
+use super::steps::STEPS;
+use super::watchdog::Watchdog;
+use crate::guard::config::{self, HookKind, Sample, Settings};
+use crate::guard::policy::{Action, Event, LAST_WORDS, Policy, Readings};
+use crate::guard::report::cause::EXIT_FAILED;
+use crate::guard::report::documents;
+use crate::lifeline::{Lifeline, NetworkOptions, RankSet};
+use crate::os::poll::Poll;
+use crate::os::process;
+use crate::os::signals::{self, SIGINT, SIGTERM};
+use crate::rank::Rank;
+use crate::{Deadline, Error, Result, Status, registry, text};
+
+type TimedSample = (Sample, Instant);
+
+pub struct State {
+    policy: Policy,
+    members: Vec<Arc<Member>>,
+    connection: Connection,
+    watchdog: Watchdog,
+    output: Output,
+    canceller: Executor,
+    prober: Executor,
+    samples: (Sender<TimedSample>, Receiver<TimedSample>),
+    report_path: Option<PathBuf>,
+    scope: Option<String>,
+    /// Whether SIGTERM and SIGINT are held.
+    held: [bool; 2],
+    is_exiting: bool,
+}
+
+fn now_us() -> u64 {
+    let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH);
+    since_1970.map_or(0, |since| since.as_micros() as u64)
+}
+
+impl State {
+    pub(super) fn new(settings: &Settings, healthy_from: u32, output: Output) -> Result<Self> {
+        let (host, main_thread) = (process::host_name(), std::process::id().into());
+        Ok(Self {
+            policy: Policy::new(
+                settings.limits,
+                settings.rank.clone(),
+                host,
+                main_thread,
+                healthy_from,
+                Instant::now(),
+            ),
+            members: Vec::new(),
+            connection: Connection::new(),
+            watchdog: Watchdog::start()?,
+            output,
+            canceller: Executor::new("unhang-cancel"),
+            prober: Executor::new("unhang-probe"),
+            samples: channel(),
+            report_path: None,
+            scope: None,
+            held: [false; 2],
+            is_exiting: false,
+        })
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// The outermost first.
+    pub fn members(&self) -> &[Arc<Member>] {
+        &self.members
+    }
+
+    pub fn has_lifeline(&self) -> bool {
+        self.connection.is_open()
+    }
+
+    /// Tells the policy, and does all that follows.
+    pub fn send(&mut self, event: Event) {
+        let (policy, limits) = (&self.policy, self.policy.limits());
+        if matches!(event, Event::Raise(_))
+            && policy.is_running()
+            && limits.may_exit
+            && policy.section_count() == 0
+        {
+            // Before anything that allocates, as the failure may be a lack of memory.
+            self.watchdog.set(
+                Deadline::after(LAST_WORDS).plus(limits.deadline),
+                EXIT_FAILED,
+            );
+        }
+        if !self.policy.is_over() {
+            let handled = signals::take_handled()
+                .map(signals::name)
+                .map(Event::Signalled);
+            let stop = signals::take_stop_request()
+                .map(signals::name)
+                .map(Event::StopRequested);
+            [handled, stop]
+                .into_iter()
+                .flatten()
+                .chain([event])
+                .for_each(|event| self.settle(event));
+        }
+        // The process may end as soon as the lock is let go.
+        let is_free = self.policy.is_failing() && !self.policy.must_stay();
+        self.connection.with_lifeline(|lifeline| {
+            if is_free {
+                lifeline.hurry();
+            }
+            lifeline.send(self.policy.replicas());
+        });
+        self.enforce_exit();
+    }
+
+    /// The deadline comes first, then the notice, and only then what may take time.
+    fn settle(&mut self, event: Event) {
+        let mut next = Some(event);
+        while let Some(event) = next {
+            let actions = self.policy.on(event, &self.readings());
+            self.apply_controls();
+            self.connection
+                .with_lifeline(|lifeline| lifeline.send(self.policy.replicas()));
+            next = (!actions.is_empty()).then_some(Event::Tick);
+            for action in actions {
+                next = self.perform(action).or(next);
+            }
+        }
+    }
+
+    fn readings(&self) -> Readings {
+        Readings {
+            now: Instant::now(),
+            time_us: now_us(),
+            steps: STEPS.get().count(),
+            has_lifeline: self.has_lifeline(),
+            is_written: self.policy.is_failing()
+                && self.output.is_written()
+                && (!self.is_exiting || self.connection.executor().is_idle()),
+            has_save_to_make: self
+                .members
+                .iter()
+                .any(|member| member.has(HookKind::OnFailure)),
+            term_is_waiting: signals::is_waiting(SIGTERM),
+            interrupt_is_waiting: signals::is_waiting(SIGINT),
+        }
+    }
+
+    fn apply_controls(&mut self) {
+        let controls = self.policy.controls();
+        // An exit that is due at once waits for `enforce_exit`, which comes after the last send.
+        if controls.exit_at != Deadline::Now {
+            self.enforce_exit();
+        }
+        match controls.diverts_steps {
+            true => _ = STEPS.get().divert(),
+            false => STEPS.get().let_through(),
+        }
+        let wanted = [
+            (SIGTERM, controls.holds_term),
+            (SIGINT, controls.holds_interrupt),
+        ];
+        for ((signal, holds), held) in wanted.into_iter().zip(&mut self.held) {
+            if std::mem::replace(held, holds) != holds {
+                signals::set_held(signal, holds);
+            }
+        }
+    }
+
+    fn enforce_exit(&self) {
+        let controls = self.policy.controls();
+        self.watchdog.set(controls.exit_at, controls.exit_status);
+    }
+
+    /// Gives the answer, if the action has one.
+    fn perform(&mut self, action: Action) -> Option<Event> {
+        let Rank {
+            rank, world_size, ..
+        } = *self.policy.rank();
+        match action {
+            Action::DivertSteps => return Some(Event::StepsDiverted(STEPS.get().divert())),
+            Action::Say(message) => self.say(&message),
+            Action::SayWhyAbsent(message) => {
+                self.say(&format!("{message}; {}", self.connection.advice()))
+            }
+            Action::WriteErrorFile(cause) => {
+                let path = config::path(&None, "TORCHELASTIC_ERROR_FILE")?;
+                self.output
+                    .write(path, documents::error_file(&cause, rank, now_us()));
+            }
+            Action::WriteReport(cause) => {
+                let report = documents::report(&cause, world_size, self.scope.as_deref());
+                self.output.write(self.report_path.clone()?, report);
+            }
+            Action::PrintStacks => self
+                .output
+                .print_stacks(self.hook(|member| &member.print_stacks)?),
+            Action::AskForStacks(ranks) => {
+                let others = ranks.without(&RankSet::of(rank));
+                if !others.is_empty() {
+                    self.connection
+                        .with_lifeline(|lifeline| lifeline.ask_for_stacks(others));
+                }
+                let print_stacks = self
+                    .hook(|member| &member.print_stacks)
+                    .filter(|_| ranks.contains(rank))?;
+                self.say(&format!("the stacks of rank {rank}:"));
+                self.output.print_stacks(print_stacks);
+            }
+            Action::CancelReadAhead(reason) => {
+                let reason = Error::new(Status::Cancelled, reason);
+                self.canceller
+                    .push(move || registry::cancel_read_ahead(&reason));
+            }
+            Action::Probe { wants_groups } => {
+                let (sampler, samples) = (
+                    self.sampler().filter(|_| self.prober.is_idle())?,
+                    self.samples.0.clone(),
+                );
+                self.prober
+                    .push(move || _ = samples.send((sampler(wants_groups), Instant::now())));
+            }
+            Action::LookUp(ranks) => self.connection.look_up(ranks),
+            Action::StartSurvey(number) => self
+                .connection
+                .with_lifeline(|lifeline| lifeline.start_survey(number)),
+            Action::AnswerSurvey {
+                origin,
+                number,
+                here,
+            } => {
+                self.connection
+                    .with_lifeline(|lifeline| lifeline.answer_survey(origin, number, vec![here]));
+            }
+            Action::PrepareExit { is_stuck } => {
+                self.is_exiting = true;
+                self.connection.withdraw();
+                let print_stacks = self
+                    .hook(|member| &member.print_stacks)
+                    .filter(|_| is_stuck);
+                self.output
+                    .close(self.hook(|member| &member.flush), print_stacks);
+            }
+        }
+        None
+    }
+
+    /// One turn of the guard's thread. It fills `poll` for the next wait, and gives that wait's end.
+    pub(super) fn turn(&mut self, poll: &mut Poll) -> Deadline {
+        self.watch_signals();
+        let (news, health) = self.connection.advance(poll, self.policy.replicas());
+        news.into_iter()
+            .for_each(|news| self.send(Event::News(news)));
+        if let Err(why) = health {
+            self.work_locally(why);
+        }
+        self.connection.look_up(Vec::new());
+        if let Some((sample, taken)) = self
+            .samples
+            .1
+            .try_iter()
+            .last()
+            .filter(|_| self.policy.is_running())
+        {
+            self.send(Event::Sampled(sample, taken));
+        }
+        let now = Instant::now();
+        self.send(Event::Check(self.connection.unreachable()));
+        poll.clear();
+        self.connection.watch(poll).min(self.policy.wake_at(now))
+    }
+
+    pub(super) fn set_label(&mut self, label: String) {
+        self.policy.set_label(label);
+    }
+
+    pub fn watch_signals(&self) {
+        if !self.policy.is_over() {
+            signals::watch();
+        }
+    }
+
+    pub fn say(&self, message: &str) {
+        self.output.say(self.scope.as_deref(), message);
+    }
+
+    /// The innermost guard's hook of some kind.
+    fn hook<T: Clone>(&self, of: impl Fn(&Member) -> &Option<T>) -> Option<T> {
+        self.members
+            .iter()
+            .rev()
+            .find_map(|member| of(member).clone())
+    }
+
+    pub fn sampler(&self) -> Option<Sampler> {
+        self.hook(|member| &member.sampler)
+    }
+
+    /// Whether a guard that this thread enters is part of this job. One that another thread enters
+    /// during `clean` is not: the job has told its ranks that it has finished.
+    pub fn takes_new_guards(&self) -> bool {
+        !self.policy.is_cleaning()
+            || self
+                .members
+                .iter()
+                .any(|member| member.was_left_by_this_thread())
+    }
+
+    pub(super) fn add(&mut self, member: &Arc<Member>, settings: &Settings) {
+        self.members.push(Arc::clone(member));
+        self.report_path = settings.report_path.clone().or(self.report_path.take());
+        self.scope = settings.scope.clone().or(self.scope.take());
+        self.apply_settings();
+    }
+
+    /// The caller has a reference of its own.
+    pub fn remove(&mut self, member: &Arc<Member>) {
+        self.members.retain(|other| !Arc::ptr_eq(other, member));
+        self.apply_settings();
+    }
+
+    fn apply_settings(&mut self) {
+        let all = || self.members.iter().filter_map(|member| member.settings());
+        signals::set_stops(all().fold(0, |signals, settings| signals | settings.stop_signals));
+        if let Some(limits) = all().next_back().map(|innermost| innermost.limits) {
+            self.send(Event::Configure(limits));
+        }
+    }
+
+    /// Gives the new lifeline's card, and the rendezvous to drop once the lock has been let go.
+    pub(super) fn open_lifeline(
+        &mut self,
+        rank: &Rank,
+        generation: u32,
+        meeting: &Meeting,
+        network: &NetworkOptions,
+    ) -> Option<(String, Option<Meeting>)> {
+        self.send(Event::Connect(rank.clone(), generation));
+        let opened = match rank.world_size {
+            Some(1) => return None,
+            Some(size) => Lifeline::open(rank.rank, size, network, self.policy.replicas()),
+            None => Err(Error::fixed(
+                Status::Unavailable,
+                "the world size is unknown; set WORLD_SIZE, or pass the rank",
+            )),
+        };
+        let lifeline = opened.map_err(|why| self.work_locally(why)).ok()?;
+        Some((
+            lifeline.card().to_text(),
+            self.connection.open(lifeline, meeting.clone()),
+        ))
+    }
+
+    pub(super) fn leave_lifeline(&mut self) {
+        self.connection.leave(None);
+    }
+
+    /// Says why there is no lifeline, and goes on without one.
+    pub fn work_locally(&mut self, why: Error) {
+        let kind = if why.status() == Status::Invalid {
+            "error: "
+        } else {
+            ""
+        };
+        let (rank, why) = (
+            self.policy.rank().rank,
+            Error::new(why.status(), text::one_line(why.message())),
+        );
+        self.say(&format!(
+            "{kind}rank {rank} has no lifeline, so it cannot tell or hear the other ranks: {why}"
+        ));
+        self.connection.leave(Some(why));
+    }
+
+    /// Whether all ranks have joined, or `None` while they still may.
+    pub fn lifeline_outcome(&self) -> Option<Result<()>> {
+        let replica = self.policy.replica();
+        match self.policy.rank().world_size {
+            Some(1) => Some(Ok(())),
+            Some(size) if self.has_lifeline() => {
+                (replica.joined().covers(size) && replica.conflict().is_none()).then_some(Ok(()))
+            }
+            _ => Some(Err(self.connection.trouble().cloned().unwrap_or(
+                Error::fixed(Status::Unavailable, "the guard has no lifeline"),
+            ))),
+        }
+    }
+
+    /// Which ranks have not joined, and what to check.
+    pub fn absentees(&self) -> String {
+        let all = RankSet::all(self.policy.rank().world_size.unwrap_or(0));
+        format!(
+            "{}; {}",
+            all.without(self.policy.replica().joined()),
+            self.connection.advice()
+        )
+    }
+
+    /// Starts to take this rank's card away, and gives the executor that does it.
+    pub(super) fn withdraw(&self) -> Executor {
+        self.connection.withdraw();
+        self.connection.executor().clone()
+    }
+
+    pub(super) fn canceller(&self) -> Executor {
+        self.canceller.clone()
+    }
+
+    /// Gives the executors to wait for, and what to drop afterwards, as it may run the user's code.
+    pub(super) fn dismantle(&mut self) -> (Vec<Executor>, impl Sized + use<>) {
+        self.watchdog.dismiss();
+        let own = [self.connection.executor(), &self.prober, &self.canceller].map(Clone::clone);
+        let executors = [self.output.executors(), own].concat();
+        (
+            executors,
+            (
+                std::mem::take(&mut self.members),
+                self.connection.take_meeting(),
+            ),
+        )
+    }
+}

@@ -1,0 +1,167 @@
+//! Borrows signals from the program: to note a request to stop, to hold one back for a while, and
+//! to see that the program has been told to end.
+//!
+//! The program's own handler still runs, and is put back when the signal is no longer needed. A
+//! forked child gets the program's behaviour. Calls that change a role must not race each other.
+
+mod chain;
+mod names;
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+
+pub use libc::{SIGINT, SIGTERM};
+pub use names::{can_request_stop, name, number};
+use once_cell::race::OnceRef;
+
+use super::wakeup;
+
+/// What launchers and schedulers send to have a program save and end.
+const WATCHED: [i32; 5] = [SIGINT, SIGTERM, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2];
+
+/// A set of signals that a handler may use. Signal N is bit N-1.
+struct Set(AtomicU64);
+
+impl Set {
+    const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    fn has(&self, signal: i32) -> bool {
+        self.0.load(SeqCst) & bit(signal) != 0
+    }
+
+    /// Gives whether it was there before.
+    fn put(&self, signal: i32, is_in: bool) -> bool {
+        let before = match is_in {
+            true => self.0.fetch_or(bit(signal), SeqCst),
+            false => self.0.fetch_and(!bit(signal), SeqCst),
+        };
+        before & bit(signal) != 0
+    }
+
+    /// Empties it, and gives its lowest signal.
+    fn take(&self) -> Option<i32> {
+        let bits = self.0.swap(0, SeqCst);
+        (bits != 0).then(|| bits.trailing_zeros() as i32 + 1)
+    }
+}
+
+fn bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
+static STOPS: Set = Set::new();
+static HELD: Set = Set::new();
+static WAITING: Set = Set::new();
+static STOP_REQUESTS: Set = Set::new();
+static HANDLED: Set = Set::new();
+/// The process that has borrowed them, or 0.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+static ON_STOP: OnceRef<'static, fn()> = OnceRef::new();
+
+/// Has each signal that comes from now on wake the guard's thread. A stop signal also calls
+/// `on_stop`, which must be async-signal-safe and the same each time.
+pub fn begin(on_stop: &'static fn()) {
+    let _ = ON_STOP.set(on_stop);
+    chain::set_filter(&(filter as chain::Filter));
+    // A forked child still has its parent's roles and waiting signals.
+    WAITING.take();
+    end();
+    OWNER.store(std::process::id(), SeqCst);
+    watch();
+}
+
+/// Gives every signal back, and delivers those that were held.
+pub fn end() {
+    OWNER.store(0, SeqCst);
+    let borrowed = STOPS.0.swap(0, SeqCst) | HELD.0.swap(0, SeqCst);
+    (1..=64)
+        .filter(|&signal| borrowed & bit(signal) != 0 || WATCHED.contains(&signal))
+        .for_each(|signal| set_held(signal, false));
+    STOP_REQUESTS.take();
+    HANDLED.take();
+}
+
+/// Covers the handlers that the program has installed since the last call. One that it has put
+/// over a stop signal's replaces that.
+pub fn watch() {
+    let signals = WATCHED.into_iter();
+    signals
+        .filter(|&signal| !STOPS.has(signal))
+        .for_each(arrange);
+}
+
+/// `signals` has bit N-1 for signal N.
+pub fn set_stops(signals: u64) {
+    let concerned = STOPS.0.swap(signals, SeqCst) | signals;
+    (1..=64)
+        .filter(|&signal| concerned & bit(signal) != 0)
+        .for_each(arrange);
+}
+
+pub fn stops() -> u64 {
+    STOPS.0.load(SeqCst)
+}
+
+/// Holds the signal back, or delivers the one that came meanwhile. A second SIGINT gets through.
+pub fn set_held(signal: i32, is_held: bool) {
+    HELD.put(signal, is_held);
+    arrange(signal);
+    if !is_held {
+        deliver_if_waiting(signal);
+    }
+}
+
+pub fn is_waiting(signal: i32) -> bool {
+    WAITING.has(signal)
+}
+
+/// A stop signal that has come since the last call.
+pub fn take_stop_request() -> Option<i32> {
+    STOP_REQUESTS.take()
+}
+
+/// A watched signal that has come since the last call, and that the program has a handler for.
+pub fn take_handled() -> Option<i32> {
+    HANDLED.take()
+}
+
+fn arrange(signal: i32) {
+    let is_watched = WATCHED.contains(&signal) && OWNER.load(SeqCst) != 0;
+    chain::arrange(signal, |has_handler| {
+        STOPS.has(signal) || HELD.has(signal) || (is_watched && has_handler)
+    });
+}
+
+fn deliver_if_waiting(signal: i32) {
+    if WAITING.put(signal, false) {
+        // SAFETY: it signals this process alone.
+        unsafe { libc::kill(std::process::id() as i32, signal) };
+    }
+}
+
+fn filter(signal: i32, has_handler: bool) -> bool {
+    if OWNER.load(SeqCst) != std::process::id() {
+        return true;
+    }
+    // Another handler that calls `exit` in the middle of this would wait for `wake` to return.
+    let _blocked = super::thread::BlockedSignals::asynchronous();
+    let stops = STOPS.has(signal);
+    if stops {
+        STOP_REQUESTS.put(signal, true);
+        ON_STOP.get().inspect(|on_stop| on_stop());
+    }
+    if has_handler && WATCHED.contains(&signal) {
+        HANDLED.put(signal, true);
+    }
+    let mut passes = has_handler || !stops;
+    if passes && HELD.has(signal) {
+        let is_second = WAITING.put(signal, true);
+        passes = is_second && signal == SIGINT && WAITING.put(signal, false);
+        if !HELD.has(signal) {
+            deliver_if_waiting(signal);
+        }
+    }
+    wakeup::wake();
+    passes
+}
