@@ -1,7 +1,9 @@
 /* A rank that does what each line of its input says, and answers "COMMAND STATUS" on its output. */
 #define _GNU_SOURCE
 #include <dirent.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,7 +16,10 @@ static unhang_guard* guards[4];
 static int depth;
 static unhang_section* section;
 static int64_t collectives = UNHANG_UNKNOWN, waiting_for = UNHANG_UNKNOWN;
+static int64_t entered = UNHANG_UNKNOWN, awaited;
 static long steps;
+
+static void carry_out(char* line);
 
 static void say(const char* what, long number) { dprintf(STDOUT_FILENO, "%s %ld\n", what, number); }
 
@@ -35,14 +40,16 @@ static void block(void) {
   for (;;) pause();
 }
 
-/* HOOK_clean, HOOK_abort and HOOK_save say how a hook behaves: "hang", "fail", "wait" or "exit". */
+/* HOOK_clean, HOOK_abort and HOOK_save say how a hook behaves: "hang", "fail", "exit", or "wait",
+ * which obeys commands until "go on". */
 static unhang_status hook(const char* name, const char* variable) {
   const char* how = getenv(variable) ? getenv(variable) : "";
-  char line[16];
+  char line[256];
   say(name, depth);
   if (!strcmp(how, "hang")) block();
   if (!strcmp(how, "exit")) exit(0);
-  if (!strcmp(how, "wait") && read_line(line, sizeof line)) say("waited", 0);
+  while (!strcmp(how, "wait") && read_line(line, sizeof line) && strcmp(line, "go on"))
+    carry_out(line);
   return strcmp(how, "fail") ? UNHANG_OK : unhang_set_error("the hook broke");
 }
 
@@ -61,11 +68,37 @@ static void probe(unhang_probe* found, void* context) {
   (void)context;
   found->collectives = __atomic_load_n(&collectives, __ATOMIC_RELAXED);
   found->waiting_for = __atomic_load_n(&waiting_for, __ATOMIC_RELAXED);
+  const unhang_group group = {.size = sizeof group,
+                              .name = "world",
+                              .entered = __atomic_load_n(&entered, __ATOMIC_RELAXED),
+                              .awaited = __atomic_load_n(&awaited, __ATOMIC_RELAXED)};
+  if (found->wants_groups && group.entered >= 0) unhang_probe_add_group(found, &group);
 }
 
 static void own_handler(int signal) { (void)!write(STDOUT_FILENO, "handled 1\n", signal ? 10 : 0); }
 
 static void exit_well(int signal) { exit(signal ? 0 : 1); }
+
+static struct sigaction before_chaining;
+
+static void chain(int signal, siginfo_t* info, void* context) {
+  (void)!write(STDOUT_FILENO, "chained 1\n", 10);
+  before_chaining.sa_sigaction(signal, info, context);
+}
+
+static sigjmp_buf landing;
+
+static void jump(int number) { siglongjmp(landing, number); }
+
+/* How many of two signals reach a handler that never returns. */
+static long count_jumps(int number) {
+  volatile long jumps = 0, raised = 0;
+  signal(number, jump);
+  unhang_watch_signals();
+  if (sigsetjmp(landing, 1)) jumps++;
+  while (raised++ < 2) raise(number);
+  return jumps;
+}
 
 static unhang_status enter(long context) {
   unhang_guard_options options = {.size = sizeof options,
@@ -171,6 +204,36 @@ static long lock_stdio(void) {
   return error;
 }
 
+static void* carry_out_and_free(void* line) {
+  carry_out(line);
+  free(line);
+  return NULL;
+}
+
+static long on_another_thread(const char* line) {
+  pthread_t thread;
+  return pthread_create(&thread, NULL, carry_out_and_free, strdup(line)) || pthread_detach(thread);
+}
+
+static long open_and_close_sections(long count) {
+  unhang_section** all = calloc((size_t)count, sizeof *all);
+  long failures = 0;
+  for (long i = 0; i < count; i++) failures += unhang_protect(1000 + i, 0, &all[i]) != UNHANG_OK;
+  for (long i = 0; i < count; i++) unhang_section_free(all[i]);
+  free(all);
+  return failures;
+}
+
+/* Closes every descriptor from 3 to `last`, and then puts the file "mine" on those that were open.
+ */
+static long take_descriptors(int last) {
+  long taken = 0;
+  const int mine = open("mine", O_WRONLY | O_CREAT | O_APPEND, 0600);
+  for (int fd = 3; fd <= last; fd++)
+    if (fd != mine && fcntl(fd, F_GETFD) != -1) taken += dup2(mine, fd) == fd;
+  return taken;
+}
+
 static long obey(const char* command, char* text) {
   char* rest;
   long number = strtol(text, &rest, 10), second = strtol(rest, NULL, 10);
@@ -184,6 +247,24 @@ static long obey(const char* command, char* text) {
   ON("label") return unhang_set_label(text);
   ON("finish") return unhang_guard_finish(guard());
   ON("fail") return unhang_guard_fail_with(guard(), &failure);
+  ON("name")
+  return failure.flags = UNHANG_ERROR_UNDESCRIBED,
+         unhang_guard_fail_with(NULL, &failure);
+  ON("thread") return on_another_thread(text);
+  ON("sections") return open_and_close_sections(number);
+  ON("entered") return __atomic_store_n(&entered, number, __ATOMIC_RELAXED), 0;
+  ON("awaited") return __atomic_store_n(&awaited, number, __ATOMIC_RELAXED), 0;
+  ON("leave-group") return unhang_leave_group("world");
+  ON("watch") return unhang_watch_signals(), 0;
+  ON("jumps") return count_jumps((int)number);
+  ON("chain") {
+    const struct sigaction action = {.sa_sigaction = chain, .sa_flags = SA_SIGINFO};
+    return sigaction((int)number, &action, &before_chaining);
+  }
+  ON("close") return close((int)number);
+  ON("log-to") return dup2(open("log", O_WRONLY | O_CREAT | O_APPEND, 0600), (int)number);
+  ON("is-open") return fcntl((int)number, F_GETFD) != -1;
+  ON("take") return take_descriptors((int)number);
   ON("free") return unhang_guard_free(guards[--depth]), 0;
   ON("disarm") return unhang_guard_disarm(NULL);
   ON("protect") return unhang_protect(number, (uint64_t)second, &section);
@@ -209,16 +290,18 @@ static long obey(const char* command, char* text) {
   abort();
 }
 
+static void carry_out(char* line) {
+  char* text = line + strcspn(line, " ");
+  if (*text) *text++ = '\0';
+  unhang_clear_error();
+  long status = obey(line, text);
+  if (status == UNHANG_INVALID && *unhang_last_error())
+    dprintf(STDERR_FILENO, "%s\n", unhang_last_error());
+  say(line, status);
+}
+
 int main(void) {
   char line[4096];
-  while (read_line(line, sizeof line)) {
-    char* text = line + strcspn(line, " ");
-    if (*text) *text++ = '\0';
-    unhang_clear_error();
-    long status = obey(line, text);
-    if (status == UNHANG_INVALID && *unhang_last_error())
-      dprintf(STDERR_FILENO, "%s\n", unhang_last_error());
-    say(line, status);
-  }
+  while (read_line(line, sizeof line)) carry_out(line);
   block();
 }

@@ -8,11 +8,11 @@ import subprocess
 import time
 from pathlib import Path
 
-from support import ROOT, clean_env, kill_tree, run_ok
+from support import ROOT, clean_env, kill_tree, run_ok, wait_until
 
 OK, CANCELLED, TIMEOUT, FAILED, INVALID, UNAVAILABLE, FORKED, STOP = 0, 2, 3, 4, 5, 6, 8, 10
 EXIT_FAILED, EXIT_FOLLOWED, EXIT_STALLED = 1, 75, 124
-COLLECTIVE, BACKGROUND = 1, 2
+COLLECTIVE, BACKGROUND, SURVIVES_ERRORS = 1, 2, 4
 PATIENCE = 30
 
 
@@ -169,6 +169,10 @@ def statuses(ranks):
 
 def without(ranks, *numbers):
     return [rank for number, rank in enumerate(ranks) if number not in numbers]
+
+
+def wait_for_words(ranks, words):
+    wait_until(lambda: all(words in rank.errors for rank in ranks), f"the words {words!r}")
 
 
 def assert_ends_well(ranks, *, quietly=True):

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use super::leaving::{self, BRIEFLY};
 use crate::guard::config::Failure;
 use crate::guard::report::cause::EXIT_FAILED;
-use crate::guard::runtime::{Runtime, active};
+use crate::guard::runtime::{Runtime, TASK_PATIENCE, active};
 use crate::os::fork::PerProcess;
 use crate::os::monitor::Monitor;
 use crate::os::process;
@@ -16,11 +16,14 @@ use crate::os::process;
 /// So each thread that takes ours puts one back, and these cover the threads that come at once.
 const SPARE_HANDLERS: usize = 64;
 
-/// A thread in `exit`, and the runtime that it found.
-type Caller = (i64, Weak<Runtime>);
+#[derive(Default)]
+struct Exits {
+    first_thread: Option<i64>,
+    /// The threads that have been through the handler, each with the runtime that it found.
+    done: Vec<(i64, Weak<Runtime>)>,
+}
 
-/// The threads that have been through the handler, and are free to go on.
-static RELEASED: PerProcess<Monitor<Vec<Caller>>> = PerProcess::new();
+static EXITS: PerProcess<Monitor<Exits>> = PerProcess::new();
 
 pub fn watch() {
     static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
@@ -37,14 +40,26 @@ pub fn watch() {
 
 fn at_exit(status: i32) {
     let Some(runtime) = active::get() else { return };
-    let caller = (process::thread_id(), Arc::downgrade(&runtime));
-    let is_caller = |(thread, seen): &Caller| *thread == caller.0 && seen.ptr_eq(&caller.1);
-    if RELEASED.get().lock().iter().any(is_caller) {
+    let (thread, found) = (process::thread_id(), Arc::downgrade(&runtime));
+    let mut exits = EXITS.get().lock();
+    if exits
+        .done
+        .iter()
+        .any(|done| done.0 == thread && done.1.ptr_eq(&found))
+    {
         return;
     }
+    let is_first = *exits.first_thread.get_or_insert(thread) == thread;
+    drop(exits);
     process::on_exit(at_exit);
     let due = leave(&runtime, status);
-    RELEASED.get().lock().push(caller);
+    EXITS.get().lock().done.push((thread, found));
+    if !is_first {
+        // Before glibc 2.41, two threads that run the handlers at once corrupt their list. The wait
+        // has a limit, as a handler of the first may be joining this one.
+        let patience = runtime.read().policy().limits().deadline;
+        std::thread::sleep(patience.max(TASK_PATIENCE));
+    }
     if due != status {
         process::change_exit_status(due);
     }

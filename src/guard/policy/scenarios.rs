@@ -1,1 +1,355 @@
-//! Scenarios.
+//! Whole jobs as policies alone. Facts are copied from rank to rank, and the clock is a number.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use super::{Action, Event, Needs, OpenSection, Policy, Readings, Ruling};
+use crate::Deadline;
+use crate::guard::config::{Failure, Group, Limits, Sample};
+use crate::lifeline::{CauseKind, Fact, News, RankSet};
+use crate::rank::Rank;
+
+const TICK: Duration = Duration::from_millis(50);
+const MAIN_THREAD: i64 = 1;
+
+struct Process {
+    policy: Policy,
+    steps: u64,
+    sample: Sample,
+    said: Vec<String>,
+    ended: Option<(Instant, i32)>,
+}
+
+struct Cluster {
+    ranks: Vec<Process>,
+    now: Instant,
+    start: Instant,
+}
+
+impl Cluster {
+    fn new(size: u32) -> Self {
+        let start = Instant::now();
+        let mut cluster = Self {
+            ranks: Vec::new(),
+            now: start,
+            start,
+        };
+        (0..size).for_each(|rank| cluster.enter(rank, size, 0));
+        cluster
+    }
+
+    fn enter(&mut self, rank: u32, size: u32, guard_number: u32) {
+        let place = Rank::new(rank, Some(size), None).unwrap();
+        let policy = Policy::new(
+            Limits::default(),
+            place.clone(),
+            "h".into(),
+            MAIN_THREAD,
+            0,
+            self.now,
+        );
+        let process = Process {
+            policy,
+            steps: 0,
+            sample: Sample::default(),
+            said: Vec::new(),
+            ended: None,
+        };
+        let rank = rank as usize;
+        self.ranks
+            .splice(rank..self.ranks.len().min(rank + 1), [process]);
+        self.send(rank, Event::Connect(place, guard_number));
+        let joined = Fact::Joined(RankSet::of(rank as u32));
+        self.ranks[rank].policy.replicas().own_mut().post(joined);
+    }
+
+    fn send(&mut self, rank: usize, event: Event) {
+        let process = &mut self.ranks[rank];
+        let readings = Readings {
+            now: self.now,
+            time_us: 1_000_000 + (self.now - self.start).as_micros() as u64,
+            steps: process.steps,
+            has_lifeline: true,
+            is_written: true,
+            has_save_to_make: false,
+            term_is_waiting: false,
+            interrupt_is_waiting: false,
+        };
+        let mut events = vec![event];
+        while let Some(event) = events.pop() {
+            let actions = process.policy.on(event, &readings);
+            events.extend((!actions.is_empty()).then_some(Event::Tick));
+            for action in actions {
+                match action {
+                    Action::Say(line) => process.said.push(line),
+                    Action::DivertSteps => events.push(Event::StepsDiverted(process.steps)),
+                    Action::Probe { wants_groups } => {
+                        let mut sample = process.sample.clone();
+                        sample.groups.retain(|_| wants_groups);
+                        events.push(Event::Sampled(sample, self.now));
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn living(&self) -> Vec<usize> {
+        (0..self.ranks.len())
+            .filter(|&rank| self.ranks[rank].ended.is_none())
+            .collect()
+    }
+
+    fn share_facts(&mut self) {
+        let mut facts = Vec::new();
+        for rank in self.living() {
+            let replicas = self.ranks[rank].policy.replicas();
+            let all = replicas
+                .others()
+                .chain([(replicas.generation(), replicas.own())]);
+            facts.extend(all.map(|(number, replica)| (number, replica.facts(!0))));
+        }
+        for rank in self.living() {
+            for (number, facts) in facts.clone() {
+                let replica = self.ranks[rank].policy.replicas().of_mut(number).unwrap();
+                facts.into_iter().for_each(|fact| replica.post(fact));
+            }
+        }
+    }
+
+    fn end(&mut self, rank: usize, status: i32) {
+        self.share_facts();
+        self.ranks[rank].ended = Some((self.now, status));
+        let generation = self.ranks[rank].policy.replicas().generation();
+        if let Some(&neighbour) = self.living().first() {
+            let lost = News::Lost {
+                generation,
+                rank: rank as u32,
+                host: "h".into(),
+            };
+            self.send(neighbour, Event::News(lost));
+        }
+    }
+
+    fn run(&mut self, seconds: f64) {
+        let until = self.now + Duration::from_secs_f64(seconds);
+        while self.now < until {
+            self.share_facts();
+            for rank in self.living() {
+                self.send(rank, Event::Check(None));
+                let controls = self.ranks[rank].policy.controls();
+                if controls.exit_at <= Deadline::At(self.now) {
+                    self.end(rank, controls.exit_status);
+                }
+            }
+            self.now += TICK;
+        }
+    }
+
+    fn raise(&mut self, rank: usize, message: &str) {
+        self.send(rank, Event::Raise(message.into()));
+    }
+
+    fn protect(&mut self, rank: usize, id: u64, seconds: u64, needs: Needs) {
+        let (limit, thread) = (Duration::from_secs(seconds), Some(MAIN_THREAD));
+        self.send(
+            rank,
+            Event::OpenSection(
+                id,
+                OpenSection {
+                    limit,
+                    needs,
+                    thread,
+                },
+            ),
+        );
+    }
+
+    fn set_counts(&mut self, rank: usize, entered: u64, awaited: u64) -> Sample {
+        let sample = &mut self.ranks[rank].sample;
+        sample.groups = vec![Group {
+            name: "world".into(),
+            entered,
+            awaited,
+        }];
+        // Other groups make the totals differ, as they do in a pipeline.
+        sample.probe.collectives = Some(entered + 10 * rank as u64);
+        sample.clone()
+    }
+
+    fn causes(&self) -> Vec<Option<(CauseKind, u32)>> {
+        let outcomes = self.ranks.iter().map(|process| process.policy.outcome());
+        outcomes
+            .map(|outcome| outcome.map(|it| (it.cause.kind, it.cause.rank)))
+            .collect()
+    }
+
+    fn statuses(&self) -> Vec<Option<i32>> {
+        self.ranks
+            .iter()
+            .map(|process| Some(process.ended?.1))
+            .collect()
+    }
+}
+
+#[test]
+fn the_others_end_after_their_grace_and_the_failed_rank_at_its_deadline() {
+    let mut job = Cluster::new(3);
+    job.raise(1, "boom");
+    job.run(0.9);
+    assert_eq!(job.causes(), [Some((CauseKind::Error, 1)); 3]);
+    assert_eq!(job.statuses(), [None; 3]);
+    job.run(0.4);
+    assert_eq!(job.statuses(), [Some(75), None, Some(75)]);
+    job.run(9.0);
+    assert_eq!(job.statuses()[1], Some(1));
+    assert_eq!(
+        job.ranks[0].said,
+        ["rank 0 stops: rank 1 on h failed at step 0: boom"]
+    );
+}
+
+#[test]
+fn a_closed_connection_waits_for_the_error_behind_it_but_not_for_ever() {
+    for (delay, cause) in [(1.5, (CauseKind::Error, 1)), (2.5, (CauseKind::Engine, 0))] {
+        let mut job = Cluster::new(2);
+        job.raise(0, "gloo: Connection closed by peer");
+        assert_ne!(job.ranks[0].policy.controls().exit_at, Deadline::Never);
+        job.run(delay);
+        job.raise(1, "out of memory");
+        job.run(0.5);
+        assert_eq!(job.causes(), [Some(cause); 2]);
+        assert!(job.ranks[1].said.concat().contains("out of memory"));
+    }
+}
+
+#[test]
+fn an_undescribed_error_holds_sigterm_and_outranks_a_later_one() {
+    let mut job = Cluster::new(2);
+    job.send(
+        0,
+        Event::Raise(Failure {
+            is_undescribed: true,
+            .."MemoryError".into()
+        }),
+    );
+    assert!(job.ranks[0].policy.controls().holds_term);
+    job.run(1.0);
+    job.raise(1, "NCCL timeout");
+    job.raise(0, "MemoryError: no room");
+    job.run(0.5);
+    assert_eq!(
+        job.ranks[1].said,
+        ["rank 1 stops: rank 0 on h failed at step 0: MemoryError: no room"]
+    );
+}
+
+#[test]
+fn uneven_input_is_proved_only_by_the_groups_own_count() {
+    for (entered_by_0, cause) in [(8, None), (7, Some((CauseKind::Uneven, 0)))] {
+        let mut job = Cluster::new(3);
+        let sample = job.set_counts(0, entered_by_0, 0);
+        job.send(0, Event::LeaveGroups(sample, None));
+        job.send(0, Event::Finish);
+        job.set_counts(1, 8, 8);
+        job.run(3.0);
+        assert_eq!(job.causes(), [None; 3]);
+        job.run(5.0);
+        assert_eq!(job.causes(), [cause; 3]);
+    }
+}
+
+#[test]
+fn a_signal_that_reaches_a_rank_after_the_culprits_failure_still_counts() {
+    for (culprit_got_it, status) in [(true, None), (false, Some(75))] {
+        let mut job = Cluster::new(2);
+        if culprit_got_it {
+            job.send(1, Event::Signalled("SIGINT".into()));
+        }
+        job.raise(1, "KeyboardInterrupt");
+        job.run(0.5);
+        job.send(0, Event::Signalled("SIGINT".into()));
+        job.run(60.0);
+        assert_eq!(job.statuses()[0], status);
+        job.run(541.0);
+        assert_eq!(job.statuses(), [Some(75), Some(1)]);
+    }
+}
+
+#[test]
+fn a_late_failure_ends_the_next_guard_only_once_a_process_has_ended_of_it() {
+    let mut job = Cluster::new(2);
+    job.send(1, Event::Finish);
+    job.ranks[1]
+        .policy
+        .replicas()
+        .own_mut()
+        .post(Fact::Gone(RankSet::of(1)));
+    job.run(0.1);
+    job.enter(1, 2, 1);
+    job.raise(0, "late");
+    job.run(9.0);
+    assert_eq!(job.causes(), [Some((CauseKind::Error, 0)), None]);
+    job.run(3.0);
+    assert_eq!(job.causes(), [Some((CauseKind::Error, 0)); 2]);
+    assert_eq!(job.statuses(), [Some(1), Some(75)]);
+}
+
+#[test]
+fn all_ranks_agree_on_a_stop_beyond_the_highest_count() {
+    let mut job = Cluster::new(4);
+    (0..4).for_each(|rank| job.ranks[rank].steps = 10 + rank as u64);
+    job.send(2, Event::StopRequested("SIGTERM".into()));
+    job.run(0.5);
+    assert!(
+        job.ranks
+            .iter()
+            .all(|it| it.policy.ruling() == Ruling::StopAt(14))
+    );
+}
+
+/// Whatever fails and when, every rank ends, names one cause, and outlives every section that holds.
+#[test]
+fn random_failures_end_the_job_with_one_cause_and_cut_no_section() {
+    for seed in 0..100 {
+        let random = &mut Rng::with_seed(seed);
+        let size = random.usize(2..6);
+        let mut job = Cluster::new(size as u32);
+        let (saver, limit) = (random.usize(..size), random.u64(1..20));
+        let needs = random.choice([Needs::Nothing, Needs::Trainers]).unwrap();
+        job.protect(saver, 0, limit, needs);
+        job.run(random.f64());
+        let (failed_at, mut killed) = (job.now, Vec::new());
+        for _ in 0..random.usize(1..3) {
+            let rank = random.choice(job.living()).unwrap();
+            match random
+                .choice(["boom", "NCCL timeout", "gloo: socket closed", "kill"])
+                .unwrap()
+            {
+                "kill" if rank != saver => {
+                    job.end(rank, -9);
+                    killed.push(rank);
+                }
+                message => job.raise(rank, message),
+            }
+            job.run(random.f64() / 10.0);
+        }
+        job.run(35.0);
+        let survivors = || (0..size).filter(|rank| !killed.contains(rank));
+        let (causes, hold) = (job.causes(), Duration::from_secs(limit));
+        for rank in survivors() {
+            let (ended, status) = job.ranks[rank]
+                .ended
+                .unwrap_or_else(|| panic!("seed {seed}"));
+            assert!(
+                status != 0 && causes[rank].is_some() && causes[rank] == causes[saver],
+                "seed {seed}: {causes:?}"
+            );
+            assert!(
+                needs == Needs::Trainers || ended >= failed_at + hold,
+                "seed {seed}"
+            );
+        }
+    }
+}

@@ -190,3 +190,33 @@ def test_calls_that_went_stale_in_a_slow_ranks_backlog_are_no_conflict(cluster):
     ranks[1].signal(signal.SIGCONT)
     assert_stay_alive(ranks, 1)
     assert_ends_well(ranks)
+
+
+def test_a_collective_that_is_only_queued_is_not_missing(cluster):
+    """Rank 1 has made more on other groups, and waits for rank 2 in one that rank 0 has entered."""
+    ranks = cluster.job(3, lambda rank: {"HOOK_clean": "" if rank else "wait"}, **HAIR_TRIGGER)
+    ranks[0].send("collectives 8", "entered 8", "finish")
+    ranks[0].expect("clean")
+    ranks[1].send("collectives 9", "entered 8", "awaited 8")
+    assert_stay_alive(ranks, 5.5)
+    ranks[0].send("go on", "exit 0")
+    assert_ends_well(ranks[1:])
+    assert (ranks[0].wait(), ranks[0].errors) == (0, "")
+
+
+def test_a_guard_that_another_thread_enters_during_clean_is_a_job_of_its_own(cluster):
+    (rank,) = cluster.job(1, HOOK_clean="wait", UNHANG_FINISH_TIMEOUT="0.5", **HAIR_TRIGGER)
+    rank.send("finish", "thread enter 1")
+    assert rank.expect("enter") == OK
+    rank.send("go on")
+    assert rank.expect("finish") == OK
+    assert_stay_alive([rank], 1)
+    assert rank.do("train 3") == OK
+    rank.send("finish", "go on", "exit 0")
+    assert (rank.wait(), rank.hooks, rank.errors) == (0, ["clean", "clean"], "")
+
+
+def test_a_guard_inside_a_clean_hook_runs_its_own_clean(cluster):
+    (rank,) = cluster.job(1, HOOK_clean="wait")
+    rank.send("finish", "enter 1", "finish", "go on", "go on", "exit 0")
+    assert (rank.wait(), rank.hooks, rank.errors) == (0, ["clean", "clean"], "")

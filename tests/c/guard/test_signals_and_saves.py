@@ -1,0 +1,150 @@
+"""No signal, no second `exit` and no quicker rank cuts a save short."""
+
+import signal
+
+import pytest
+
+from ranks import (
+    BACKGROUND,
+    COLLECTIVE,
+    EXIT_FOLLOWED,
+    OK,
+    SURVIVES_ERRORS,
+    all_do,
+    assert_all_follow,
+    assert_ends_well,
+    assert_stay_alive,
+    enter,
+    statuses,
+    tell,
+    wait_for_words,
+)
+from support import wait_until
+
+INT, TERM, USR1 = map(int, (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1))
+HAIR_TRIGGER = {"UNHANG_GRACE": 0, "UNHANG_DEADLINE": "0.1"}
+
+
+@pytest.mark.parametrize(
+    ("number", "quick_end"),
+    [(INT, ["fail interrupted", "exit 1"]), (TERM, ["exit 143"]), (USR1, ["_exit 1"])],
+)
+def test_after_a_signal_to_all_a_rank_saves_in_its_own_time(cluster, number, quick_end):
+    slow, quick = ranks = [cluster.start(rank, 2, **HAIR_TRIGGER) for rank in range(2)]
+    slow.do(f"handle {number}")
+    enter(ranks)
+    quick.send(f"handle {number}", "watch")
+    assert all_do(ranks, f"raise {number}") == [OK, OK]
+    quick.send(*quick_end)
+    assert quick.wait() != 0
+    wait_for_words([slow], "may be saving")
+    assert_stay_alive([slow], 0.6)
+    slow.send("exit 1")
+    assert slow.wait() == EXIT_FOLLOWED
+
+
+def test_that_time_has_the_limit_of_a_section(cluster):
+    (rank,) = cluster.job(1, UNHANG_PROTECT="0.5", **HAIR_TRIGGER)
+    rank.send(f"handle {INT}", "watch", f"raise {INT}", "fail interrupted", "block")
+    assert rank.wait() == 1
+
+
+def test_the_signal_that_a_launcher_sends_after_a_failure_earns_no_time(cluster):
+    stuck, failed = cluster.job(2, UNHANG_GRACE=1)
+    stuck.send(f"handle {TERM}", "watch")
+    stuck.expect("watch")
+    failed.send("fail boom", "exit 1")
+    failed.wait()
+    stuck.signal(TERM)
+    assert_all_follow([stuck], "boom")
+
+
+def test_a_handler_that_chains_or_never_returns_works_as_before(cluster):
+    rank = cluster.start()
+    rank.send(f"handle {USR1}", "enter", f"chain {USR1}", "watch", f"raise {USR1}")
+    rank.expect("raise")
+    assert [word for word, _ in rank.heard[4:]] == ["chained", "handled", "raise"]
+    assert rank.do(f"jumps {TERM}") == 2
+    assert_ends_well([rank])
+
+
+def test_a_section_of_the_main_thread_holds_the_first_ctrl_c(cluster):
+    (rank,) = cluster.job(1)
+    assert [rank.do(command) for command in ("protect", f"raise {INT}", "step")] == [OK] * 3
+    wait_for_words([rank], "holds Ctrl-C")
+    rank.send("unprotect")
+    assert rank.wait() == -INT
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        ["protect", f"raise {INT}", f"raise {INT}"],
+        ["protect 200", f"raise {INT}"],
+        [f"protect 0 {COLLECTIVE}", f"raise {INT}"],
+        [f"protect 0 {BACKGROUND}", f"raise {INT}"],
+    ],
+    ids=["a second one", "past the limit", "collective", "in the background"],
+)
+def test_ctrl_c_gets_through_otherwise(cluster, script):
+    (rank,) = cluster.job(1)
+    rank.send(*script, "block")
+    assert rank.wait() == -INT
+
+
+def test_a_short_section_after_a_long_one_holds_sigterm_only_for_its_own_limit(cluster):
+    saver, peer = cluster.job(2)
+    saver.do("protect")
+    wait_until(lambda: peer.catches(TERM), "the long hold")
+    saver.do("unprotect")
+    wait_until(lambda: not peer.catches(TERM), "its end")
+    saver.do("protect 300")
+    wait_until(lambda: peer.catches(TERM), "the short hold")
+    peer.signal(TERM)
+    assert peer.wait() == -TERM
+
+
+@pytest.mark.parametrize(("status", "threads"), [(1, 2), (1, 100), (0, 2)])
+def test_no_thread_that_calls_exit_cuts_a_section(cluster, status, threads):
+    (rank,) = cluster.job(1)
+    rank.send(f"protect 0 {BACKGROUND}", f"thread exit {status}", "sleep 400000")
+    rank.send(*[f"thread exit {status}"] * (threads - 1), "sleep 400000", "steps")
+    rank.expect("steps")
+    rank.send("unprotect")
+    assert rank.wait() == status
+
+
+def test_a_second_exit_waits_for_the_emergency_save(cluster):
+    (rank,) = cluster.job(1, HOOK_save="wait")
+    rank.send("exit 1")
+    rank.expect("save")
+    rank.send("thread exit 1", "sleep 400000")
+    rank.expect("sleep")
+    rank.send("go on")
+    assert rank.wait() == 1
+
+
+def test_a_save_that_needs_only_the_others_threads_outlasts_an_error_but_not_a_loss(cluster):
+    ranks = cluster.job(3, **HAIR_TRIGGER)
+    ranks[0].do(f"protect 0 {COLLECTIVE | BACKGROUND | SURVIVES_ERRORS}")
+    ranks[1].send("fail boom", "exit 1")
+    wait_for_words(ranks, "boom")
+    assert_stay_alive(ranks, 0.6)
+    ranks[2].signal(signal.SIGKILL)
+    assert 0 not in statuses(ranks)
+
+
+def test_a_stuck_job_says_why_it_does_not_reach_its_stop(cluster):
+    ranks = cluster.job(2, UNHANG_STOP_SIGNALS="TERM", UNHANG_AGREE=1)
+    ranks[1].do("label load batch")
+    ranks[1].signal(TERM)
+    wait_for_words(ranks[:1], "the job is to stop at step 1, but no rank has advanced")
+    assert '"load batch"' in ranks[0].errors
+    tell(ranks, "train -1")
+    assert_ends_well(ranks, quietly=False)
+
+
+def test_many_open_sections_cost_no_more_each(cluster):
+    """If each looked at all the others, this would outlast the rank's patience."""
+    (rank,) = cluster.job(1)
+    assert rank.do("sections 30000") == 0
