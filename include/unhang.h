@@ -382,6 +382,12 @@ typedef struct unhang_progress unhang_progress;
 typedef struct unhang_section unhang_section;
 
 /**
+ * Tells the ranks of other guarded jobs whether this process is in a protected section. It is for
+ * jobs that one launcher ends together, as `MPI_Abort` does those on parts of `MPI_COMM_WORLD`.
+ */
+typedef struct unhang_section_server unhang_section_server;
+
+/**
  * What a call that can fail returns: `UNHANG_OK`, or one of the statuses after it.
  */
 typedef int32_t unhang_status;
@@ -2011,6 +2017,37 @@ void unhang_keep_until_exit(const void *address);
  * NULL ends that, also from inside `poll`. Until then, `poll` and `context` must stay valid.
  */
 void unhang_set_rendezvous_poll(unhang_context_fn poll, void *context);
+
+/**
+ * Starts a thread that answers on a UDP port. The caller frees `*server`.
+ *
+ * `network_interface` is as the guard's option, or NULL. Gives `UNHANG_UNAVAILABLE` with no port.
+ */
+unhang_status unhang_section_server_new(const char *network_interface,
+                                        struct unhang_section_server **server);
+
+/**
+ * Copies the text by which others can ask it, as `snprintf` does: at most 255 bytes, with no space.
+ */
+unhang_status unhang_section_server_address(struct unhang_section_server *server,
+                                            char *buffer,
+                                            size_t capacity,
+                                            size_t *length);
+
+/**
+ * Waits until no section is open at those addresses, nor on any rank of the active guard.
+ *
+ * Call it from `on_failure`, on the rank that failed: that hook's section holds this job's exit
+ * meanwhile, and its limit bounds the wait. A server that is silent for 2 s is not waited for.
+ */
+unhang_status unhang_section_server_wait(struct unhang_section_server *server,
+                                         const char *const *addresses,
+                                         size_t count);
+
+/**
+ * Stops the thread, and frees the server.
+ */
+void unhang_section_server_free(struct unhang_section_server *server);
 
 /**
  * Makes `std::terminate` take the active guard's failure path. `unhang.hpp` calls it for each guard.

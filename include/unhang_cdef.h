@@ -69,6 +69,7 @@ typedef struct unhang_prefetch unhang_prefetch;
 typedef struct unhang_producer unhang_producer;
 typedef struct unhang_progress unhang_progress;
 typedef struct unhang_section unhang_section;
+typedef struct unhang_section_server unhang_section_server;
 typedef int32_t unhang_status;
 typedef void (*unhang_context_fn)(void *context);
 typedef void (*unhang_release_fn)(void *item, void *context);
@@ -433,6 +434,16 @@ unhang_status unhang_protect(int64_t limit_ms, uint64_t flags, struct unhang_sec
 void unhang_section_free(struct unhang_section *section);
 void unhang_keep_until_exit(const void *address);
 void unhang_set_rendezvous_poll(unhang_context_fn poll, void *context);
+unhang_status unhang_section_server_new(const char *network_interface,
+                                        struct unhang_section_server **server);
+unhang_status unhang_section_server_address(struct unhang_section_server *server,
+                                            char *buffer,
+                                            size_t capacity,
+                                            size_t *length);
+unhang_status unhang_section_server_wait(struct unhang_section_server *server,
+                                         const char *const *addresses,
+                                         size_t count);
+void unhang_section_server_free(struct unhang_section_server *server);
 unhang_status unhang_catch_terminate(unhang_set_terminate_fn set_terminate,
                                      unhang_terminate_fn report);
 unhang_status unhang_cuda_device_count(int32_t *count);

@@ -29,6 +29,7 @@ pub mod progress;
 pub mod queue;
 pub mod rank;
 pub mod registry;
+mod section_server;
 mod sync;
 mod text;
 mod timeout;

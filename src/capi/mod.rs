@@ -39,6 +39,7 @@ mod guard_section;
 
 mod keep;
 mod rendezvous_poll;
+mod section_server;
 mod terminate;
 
 mod feed;

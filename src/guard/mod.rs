@@ -29,10 +29,9 @@ pub use api::{
     Guard, Protection, Section, Step, check, disarm, fail, has_finished, is_active, outcome,
     protect, raise, set_label, step, watch_signals,
 };
-#[allow(unused_imports)]
 pub(crate) use api::{is_held_by_another_rank, leave_group, open_sections};
 pub use config::{Failure, Hook, OnDeadline, Options, Probe, Rendezvous, is_disabled};
-pub(crate) use config::{Group, HookKind, Sample};
+pub(crate) use config::{Group, HookKind, Sample, interfaces};
 pub use policy::Outcome;
 pub use report::cause::{EXIT_FAILED, EXIT_FOLLOWED, EXIT_STALLED};
 

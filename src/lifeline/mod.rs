@@ -30,6 +30,7 @@ pub use directory::Directory;
 pub use facts::{Cause, CauseKind, Departure, Fact, Holds, Position, StopRound, Verdict};
 pub use frame::{FRAME_LIMIT, Frame};
 pub use network::NetworkOptions;
+pub(crate) use network::addresses;
 pub use node::{Lifeline, News};
 pub use rank_set::RankSet;
 pub use replica::{Replica, Replicas};

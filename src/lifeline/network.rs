@@ -109,7 +109,7 @@ fn bind(address: SocketAddr) -> io::Result<(Unshared<Socket>, u16)> {
     Ok((socket, port))
 }
 
-fn addresses(wanted: &[String]) -> Result<Vec<IpAddr>> {
+pub fn addresses(wanted: &[String]) -> Result<Vec<IpAddr>> {
     let all = if_addrs::get_if_addrs()
         .map_err(|why| unavailable(format!("cannot list the network interfaces: {why}")))?;
     let is_wanted = |interface: &&if_addrs::Interface| match wanted {

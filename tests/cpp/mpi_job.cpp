@@ -61,12 +61,12 @@ void one_rank_throws(unhang::Guard& guard) {
   train(1);
 }
 
-// The usual way, without a guard. Alarms end the hang.
+// The usual way, without a guard. An alarm tells of the hang.
 int finalize_in_a_destructor() {
   try {
     const Finalizer finalizer;
     train(1);
-    std::signal(SIGALRM, [](int) { say("hung"), _exit(3); });
+    std::signal(SIGALRM, [](int) { say("hung"); });
     alarm(2);
     fail_on(2);
     train(1);
@@ -92,6 +92,24 @@ int guard_two_halves() {
   return unhang::mpi::run(half, [](unhang::Guard& guard) {
     if (!guard.wait_for_lifeline(20s)) say("wrong-lifeline");
     if (rank >= 2) std::this_thread::sleep_for(1s);
+  });
+}
+
+// Ranks 2 and 3 are one group, whose second rank fails while rank 0 saves in another group. Rank 1
+// has no guard, or fails too in a group of its own.
+int fail_beside_a_save() {
+  MPI_Comm group;
+  MPI_Comm_split(MPI_COMM_WORLD, std::min(rank, 2), rank, &group);
+  if (rank == 1 && scenario == "beside-a-save") return all_reduce(), pause();
+  return unhang::mpi::run(group, [group](unhang::Guard& guard) {
+    if (!guard.wait_for_lifeline(20s)) say("wrong-lifeline");
+    if (rank != 0) return all_reduce(), fail_on(1), fail_on(3), void(MPI_Barrier(group));
+    auto section = guard.protect();
+    all_reduce();
+    std::this_thread::sleep_for(4s);  // Longer than the grace and Open MPI's own kill together.
+    say("saved");
+    section.close();
+    std::this_thread::sleep_for(60s);
   });
 }
 
@@ -162,6 +180,13 @@ const std::map<std::string, void (*)(unhang::Guard&)> bodies = {
        std::this_thread::sleep_for(3s);  // Longer than the grace, and than Open MPI's own kill.
        say("saved");
      }},
+    {"followers-end-first",
+     [](unhang::Guard& guard) {
+       train_until_connected(guard);
+       fail_on(2);
+       std::this_thread::sleep_for(60s);
+     }},
+    {"clean-throws", [](unhang::Guard& guard) { train_until_connected(guard); }},
     {"preempted",
      [](unhang::Guard& guard) {
        train_until_connected(guard);
@@ -170,6 +195,16 @@ const std::map<std::string, void (*)(unhang::Guard&)> bodies = {
        do all_reduce(), ++steps;
        while (guard.step());
        say(("stopped-at-" + std::to_string(steps)).c_str());
+     }},
+    {"terminated",
+     [](unhang::Guard& guard) {
+       train_until_connected(guard);
+       if (rank == 0) say("ready");
+       do all_reduce(), std::this_thread::sleep_for(10ms);
+       while (guard.step());
+       const auto section = guard.protect();
+       std::this_thread::sleep_for(4s);
+       say("saved");
      }},
     {"nested-in-a-library",
      [](unhang::Guard&) {
@@ -239,12 +274,16 @@ int main(int argc, char** argv) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   if (scenario == "stock") return finalize_in_a_destructor();
   if (scenario == "halves") return guard_two_halves();
+  if (scenario.rfind("beside-a-save", 0) == 0) return fail_beside_a_save();
   if (scenario == "clean-frees") return free_the_communicator_in_clean();
   if (scenario == "intercommunicator") return guard_an_intercommunicator();
 
   if (scenario == "throw-after-the-rest-finish") note_meeting_the_launcher();
   unhang::GuardOptions options;
   options.stop_signals = {SIGUSR1};
+  if (scenario == "followers-end-first") options.abort = [] { std::this_thread::sleep_for(5s); };
+  if (scenario == "clean-throws") options.clean = [] { fail_on(2); };
+  if (scenario == "terminated") options.stop_signals = {SIGTERM};
   if (scenario == "finalizer-inside") options.deadline = 1500ms;
   if (scenario.rfind("late", 0) == 0) {
     // Rank 1 enters only once rank 3 is inside, so a guard that waited for it would hang.

@@ -11,7 +11,14 @@ SHARD = "ShardError: corrupt shard"
 
 
 @pytest.mark.parametrize(
-    "name", ["run_to_the_end", "leave_the_scope", "exit_with_zero", "stop_on_a_signal"]
+    "name",
+    [
+        "run_to_the_end",
+        "leave_the_scope",
+        "exit_with_zero",
+        "stop_on_a_signal",
+        "nest_one_function",
+    ],
 )
 def test_success_runs_clean_once(name):
     result = run_case("cpp", name)
@@ -27,6 +34,8 @@ def test_success_runs_clean_once(name):
         ("throw_a_number_in_run", 1, FAILURE_PATH, "an exception of type int"),
         ("return_a_status_from_run", 5, FAILURE_PATH, "returned status 5"),
         ("hang_while_unwinding", 1, ["hanging"], SHARD),
+        ("hang_in_what", 1, ["hanging"], "Endless"),
+        ("step_after_failing", 1, FAILURE_PATH, SHARD),
         ("unwind_through_the_guard_and_retry", 0, [*FAILURE_PATH, "clean"], "an exception left"),
         ("fail_and_disarm", 0, FAILURE_PATH, "bad batch"),
         ("uncaught_exception", -signal.SIGABRT, FAILURE_PATH, SHARD),

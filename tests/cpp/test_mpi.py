@@ -1,16 +1,20 @@
 """unhang::mpi::run on four real ranks, under Open MPI and MPICH. The jobs are in mpi_job.cpp."""
 
+import contextlib
 import functools
+import math
 import re
+import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from mpi_support import BANNERS, find_mpi
+from mpi_support import BANNERS, ENV, find_mpi
 from native_support import BUILD, HIDDEN_LIBRARY, STRICT, link_flags
-from support import run, run_ok
+from support import clean_env, kill_tree, run, run_ok, wait_until
 
 CAUSE = r"rank 2 on \S+ failed.*: std::length_error: tensor 7 is too long"
 
@@ -36,6 +40,28 @@ def launch(mpi, *arguments, **env):
     print(result.stdout, result.stderr)
     assert "wrong-" not in result.stdout
     return result
+
+
+@contextlib.contextmanager
+def started(mpi, scenario, until, *options):
+    """A launcher whose output has shown `until`, and a function that reads that output."""
+    words = find_mpi(mpi).command(*options, job_program(mpi), scenario)
+    with tempfile.NamedTemporaryFile() as log:
+        read = Path(log.name).read_text
+        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        launcher = subprocess.Popen(words, env=clean_env(**ENV), **streams)
+        try:
+            wait_until(lambda: until in read(), repr(until), 60)
+            yield launcher, read
+        finally:
+            kill_tree(launcher)
+
+
+def side_by_side(function, jobs):
+    for mpi in BANNERS:
+        job_program(mpi)
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(function, jobs))
 
 
 def times_of(event, result):
@@ -103,10 +129,10 @@ def test_one_half_of_the_world_may_wait_for_the_other_to_finalize(mpi):
 
 @each_mpi
 def test_the_stock_program_hangs_and_loses_its_error(mpi):
-    result = launch(mpi, "stock")
-    assert list(times_of("finalize", result)) == [2]
-    assert times_of("hung", result)
-    assert "tensor 7" not in result.stderr
+    # The test ends it: with a rank in MPI_Finalize, Open MPI's own abort can hang too.
+    with started(mpi, "stock", "hung 2") as (_, read):
+        assert re.findall(r"finalize (\d)", read()) == ["2"]
+        assert "tensor 7" not in read()
 
 
 @each_mpi
@@ -141,6 +167,44 @@ def test_a_protected_section_holds_every_abort(mpi):
     saved = times_of("saved", result)[0]
     assert times_of("fault", result)[2] < saved
     assert all(aborted >= saved for aborted in times_of("abort", result).values())
+    assert result.returncode == 1
+
+
+def test_the_status_is_one_even_if_the_followers_end_first():
+    result = launch("openmpi", "followers-end-first")
+    assert (result.returncode, times_of("abort", result)) == (1, {})
+
+
+def test_a_clean_that_throws_is_not_followed_by_mpi_finalize():
+    result = launch("mpich", "clean-throws")
+    assert result.returncode != 0
+    assert 2 not in times_of("finalize", result)
+    assert "clean failed: std::length_error" in result.stderr
+
+
+def test_one_groups_abort_waits_for_another_groups_section():
+    jobs = [(mpi, "beside-a-save") for mpi in BANNERS] + [("mpich", "beside-a-save-twice")]
+    for result in side_by_side(lambda job: launch(*job), jobs):
+        assert result.returncode != 0
+        assert (
+            min(times_of("abort", result).values(), default=math.inf)
+            >= times_of("saved", result)[0]
+        )
+        scope = "unhang: within a communicator of ranks 2-3 of MPI_COMM_WORLD: "
+        assert re.search(rf"{scope}rank 1 on \S+ failed", result.stderr)
+        assert f"{scope}rank 0 stops" in result.stderr
+
+
+def test_sigterm_to_the_launcher_leaves_time_to_save_as_the_docs_say():
+    def terminate(job):
+        mpi, *options = job
+        with started(mpi, "terminated", "ready", *options) as (launcher, read):
+            launcher.terminate()
+            launcher.wait(60)
+            return read().count("saved")
+
+    patient = ("openmpi", "--mca", "odls_base_sigkill_timeout", "6")
+    assert side_by_side(terminate, [("openmpi",), patient, ("mpich",)]) == [0, 4, 4]
 
 
 @each_mpi
@@ -166,10 +230,7 @@ def test_running_before_mpi_init_says_what_to_do():
 
 
 def test_rank_zero_may_work_fifteen_seconds_longer():
-    for mpi in BANNERS:
-        job_program(mpi)
-    with ThreadPoolExecutor() as side_by_side:
-        for result in side_by_side.map(lambda mpi: launch(mpi, "slow-rank-zero"), BANNERS):
-            check_ended_well(result)
-            assert list(times_of("saved", result)) == [0]
-            assert "unhang" not in result.stderr
+    for result in side_by_side(lambda mpi: launch(mpi, "slow-rank-zero"), BANNERS):
+        check_ended_well(result)
+        assert list(times_of("saved", result)) == [0]
+        assert "unhang" not in result.stderr

@@ -28,9 +28,12 @@ class Mpi:
     compiler: str
     launcher: str
 
-    def run(self, *command, **env):
+    def command(self, *words):
         flags = ["--oversubscribe", "--bind-to", "none"] if self.name == "openmpi" else []
-        return run([self.launcher, *flags, "-n", 4, *command], env=ENV | env)
+        return [self.launcher, *flags, "-n", "4", *words]
+
+    def run(self, *words, **env):
+        return run(self.command(*words), env=ENV | env)
 
 
 @functools.cache

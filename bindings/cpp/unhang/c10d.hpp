@@ -58,25 +58,24 @@ template <class Group, class Body>
 
   // The hooks can outlive this call, and must not be what destroys the group.
   const c10::weak_intrusive_ptr<Group> weak(group);
-  options.clean = [weak, hook = std::move(options.clean)] {
-    if (hook) hook();
+  detail::Engine engine;
+  engine.identity = group.get();
+  engine.clean = [weak] {
     if constexpr (detail::can_be_stopped<Group>) {
       if (const auto alive = weak.lock()) alive->shutdown();
     }
   };
-  options.abort = [weak, hook = std::move(options.abort)] {
-    const auto alive = weak.lock();
-    if (alive) unhang_keep_until_exit(new auto(alive));
-    try {
-      if (hook) hook();
-    } catch (...) {
-      detail::print_failure(std::current_exception());
-    }
+  // First, as the program's own hook may let go of the group.
+  engine.before_abort = [weak] {
+    if (const auto alive = weak.lock()) unhang_keep_until_exit(new auto(alive));
+  };
+  engine.abort = [weak] {
     if constexpr (detail::can_be_stopped<Group>) {
+      const auto alive = weak.lock();
       if (alive && alive->getBackendName() != "gloo") alive->abort();
     }
   };
-  return unhang::run(options, std::move(body));
+  return detail::run_on(engine, options, body);
 }
 
 template <class Group, class Body>

@@ -64,7 +64,7 @@ class TimedOut : public Error {
   explicit TimedOut(const std::string& message) : Error(UNHANG_TIMEOUT, message) {}
 };
 
-/// Another rank has failed. Let this leave the guard.
+/// The job has failed, on another rank unless `cause().is_local`. Let this leave the guard.
 class PeerFailed : public Error {
  public:
   PeerFailed(const std::string& report, Cause cause)
@@ -80,13 +80,17 @@ namespace detail {
 
 inline constexpr char exception_kind[] = "c++";
 
+inline Cause to_cause(const unhang_cause& raw) {
+  Cause cause{raw.kind, raw.rank, {}, raw.host, raw.message, raw.is_local != 0, raw.exit_status};
+  if (raw.step != UNHANG_UNKNOWN) cause.step = raw.step;
+  return cause;
+}
+
 /// The cause that a guard knows of. A null guard is the active one.
 inline std::optional<Cause> cause_of(unhang_guard* guard) {
   auto raw = sized<unhang_cause>();
   if (unhang_guard_cause(guard, &raw) != UNHANG_OK) return std::nullopt;
-  Cause cause{raw.kind, raw.rank, {}, raw.host, raw.message, raw.is_local != 0, raw.exit_status};
-  if (raw.step != UNHANG_UNKNOWN) cause.step = raw.step;
-  return cause;
+  return to_cause(raw);
 }
 
 /// The failure path. A null guard is the active one.
@@ -97,6 +101,17 @@ inline void fail_guard(unhang_guard* guard, const char* message, int exit_status
   failure.exit_status = exit_status;
   failure.flags = flags;
   unhang_guard_fail_with(guard, &failure);
+}
+
+/// Arms the deadline and tells the ranks before `what()` runs, as that is the program's code.
+inline void fail_undescribed(unhang_guard* guard, const Description& type) noexcept {
+  fail_guard(guard, type.c_str(), 0, UNHANG_ERROR_UNDESCRIBED);
+}
+
+/// The failure path, for an exception that has been caught.
+inline void fail_with_exception(unhang_guard* guard, const std::exception_ptr& exception) noexcept {
+  fail_undescribed(guard, Description::of_type(exception));
+  fail_guard(guard, Description(exception).c_str());
 }
 
 /// Makes an exception this thread's last error.
@@ -117,28 +132,21 @@ unhang_status capture(Body&& body) noexcept {
   }
 }
 
-inline void throw_if_peer_failed() {
-  if (unhang_guard_check() != UNHANG_FAILED) return;
-  const std::string report = unhang_last_error();
-  if (auto cause = cause_of(nullptr)) throw PeerFailed(report, std::move(*cause));
-}
-
 /// Throws this thread's last error.
 [[noreturn]] inline void raise(unhang_status status) {
-  try {
-    if (void* kept = unhang_last_error_detail(exception_kind)) {
-      const std::exception_ptr exception = *static_cast<std::exception_ptr*>(kept);
-      unhang_clear_error();
+  if (void* kept = unhang_last_error_detail(exception_kind)) {
+    const std::exception_ptr exception = *static_cast<std::exception_ptr*>(kept);
+    unhang_clear_error();
+    try {
       std::rethrow_exception(exception);
+    } catch (const PeerFailed&) {
+      unhang_guard_check();  // It came from a worker, and only now has the trainer noticed.
+      throw;
     }
-    if (status == UNHANG_CANCELLED) throw Cancelled(unhang_last_error());
-  } catch (const Cancelled&) {
-    throw_if_peer_failed();
-    throw;
-  } catch (const PeerFailed&) {
-    unhang_guard_check();  // It came from a worker, and only now has the trainer noticed.
-    throw;
   }
+  auto cause = sized<unhang_cause>();
+  if (unhang_last_error_cause(&cause) == 1) throw PeerFailed(cause.summary, to_cause(cause));
+  if (status == UNHANG_CANCELLED) throw Cancelled(unhang_last_error());
   if (status == UNHANG_TIMEOUT) throw TimedOut(unhang_last_error());
   throw Error(status, unhang_last_error());
 }

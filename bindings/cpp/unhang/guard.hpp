@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <unhang/detail/guard_hooks.hpp>
 #include <unhang/detail/terminate.hpp>
 #include <unhang/duration.hpp>
 #include <unhang/error.hpp>
@@ -50,54 +51,35 @@ struct GuardOptions {
 
 namespace detail {
 
-/// Throws what a guard's call failed with: a hook's own exception, or PeerFailed.
-[[noreturn]] inline void raise_guard_error(unhang_status status, unhang_guard* guard) {
-  if (status != UNHANG_FAILED || unhang_last_error_detail(exception_kind) != nullptr) raise(status);
-  const std::string report = unhang_last_error();
-  auto cause = cause_of(guard);
-  if (cause && !cause->is_local) throw PeerFailed(report, std::move(*cause));
-  throw Error(status, report);
-}
-
-inline bool should_go_on(unhang_status status, unhang_guard* guard) {
-  if (status != UNHANG_OK && status != UNHANG_STOP) raise_guard_error(status, guard);
+inline bool should_go_on(unhang_status status) {
+  if (status != UNHANG_STOP) check(status);
   return status == UNHANG_OK;
 }
-
-struct GuardHooks {
-  std::function<void()> clean;
-  std::function<void()> abort;
-  std::function<void()> on_failure;
-
-  template <std::function<void()> GuardHooks::* Hook>
-  unhang_hook_fn field() const noexcept {
-    if (!(this->*Hook)) return nullptr;
-    return [](void* context) noexcept {
-      return capture([&] {
-        (static_cast<GuardHooks*>(context)->*Hook)();
-        return UNHANG_OK;
-      });
-    };
-  }
-};
 
 }  // namespace detail
 
 /// Prefer `unhang::run`: a destructor can see that an exception is passing, but not its text.
 class Guard {
  public:
-  explicit Guard(const GuardOptions& options = {}) {
-    using Hooks = detail::GuardHooks;
-    std::unique_ptr<Hooks> hooks(new Hooks{options.clean, options.abort, options.on_failure});
+  explicit Guard(const GuardOptions& options = {}) : Guard(options, detail::Engine()) {}
+
+  Guard(const GuardOptions& options, const detail::Engine& engine) {
+    auto hooks = std::make_unique<detail::HookList>();
+    hooks->add(UNHANG_HOOK_CLEAN, engine.before_clean);
+    hooks->add(UNHANG_HOOK_CLEAN, options.clean);
+    hooks->add(UNHANG_HOOK_CLEAN, engine.clean, engine.identity);
+    hooks->add(UNHANG_HOOK_ON_FAILURE, options.on_failure);
+    hooks->add(UNHANG_HOOK_ON_FAILURE, engine.on_failure, engine.identity);
+    hooks->add(UNHANG_HOOK_ABORT, engine.before_abort);
+    hooks->add(UNHANG_HOOK_ABORT, options.abort);
+    hooks->add(UNHANG_HOOK_ABORT, engine.abort, engine.identity);
     const detail::RankField rank(options.rank);
     detail::RendezvousField rendezvous(options.rendezvous);
 
     unhang_guard_options raw = settings(options);
-    raw.clean = hooks->field<&Hooks::clean>();
-    raw.abort = hooks->field<&Hooks::abort>();
-    raw.on_failure = hooks->field<&Hooks::on_failure>();
-    raw.context = hooks.get();
-    raw.release_context = detail::destroy<Hooks>;
+    hooks->lend_to(raw);
+    raw.flags = engine.flags;
+    raw.scope = detail::text_field(engine.scope);
     raw.rank = rank.native();
     raw.rendezvous = rendezvous.native();
     handle_ = detail::create<Owner>(unhang_guard_new, &raw);
@@ -121,7 +103,7 @@ class Guard {
   }
 
   /// Counts one step. False at the agreed stop step. Throws PeerFailed.
-  bool step() { return detail::should_go_on(unhang_guard_step(native()), native()); }
+  bool step() { return detail::should_go_on(unhang_guard_step(native())); }
 
   /// `auto section = guard.protect();`
   Section protect(const ProtectOptions& options = {}) { return Section(native(), options); }
@@ -155,7 +137,7 @@ class Guard {
     has_left_ = true;
     const unhang_status status = unhang_guard_finish(native());
     // A forked child that returns from main says nothing about the job.
-    if (status != UNHANG_OK && status != UNHANG_FORKED) detail::raise_guard_error(status, native());
+    if (status != UNHANG_FORKED) detail::check(status);
   }
 
   /// The failure path. It leaves the deadline armed.
@@ -164,7 +146,9 @@ class Guard {
   }
 
   void fail(const std::exception_ptr& exception) noexcept {
-    fail_with(exception ? detail::Description(exception).c_str() : nullptr, 0);
+    if (!exception) return fail_with(nullptr, 0);
+    has_left_ = true;
+    detail::fail_with_exception(native(), exception);
   }
 
   /// The job's first failure, if there has been one.
@@ -207,7 +191,7 @@ class Guard {
 };
 
 /// Guard::step on the active guard. True without one.
-inline bool step() { return detail::should_go_on(unhang_step(), nullptr); }
+inline bool step() { return detail::should_go_on(unhang_step()); }
 
 /// Guard::label on the active guard. It does nothing without one.
 inline void label(const std::string& label) { detail::check(unhang_set_label(label.c_str())); }

@@ -11,27 +11,33 @@
 #include <unhang.hpp>
 #include <unhang/detail/mpi_cards.hpp>
 #include <unhang/detail/mpi_finalize.hpp>
+#include <unhang/detail/mpi_groups.hpp>
 
 namespace unhang {
 namespace detail {
 
 /// The MPI side of one guard. The guard's hooks and its rendezvous share it.
-class MpiEngine {
+class MpiState {
  public:
-  MpiEngine(MPI_Comm comm, const Rank& rank) : cards(comm, *rank.world_size) {}
+  MpiState(MPI_Comm comm, const Rank& rank) : cards(comm, *rank.world_size), groups(comm) {}
 
-  void finalize_after(const std::function<void()>& hook) {
-    if (has_failed) return;
-    // First, as the hook may free the communicator.
-    if (may_call_mpi()) cards.complete();
-    if (hook) hook();
-    if (!may_call_mpi()) return;
+  /// Before the program's `clean`, which may free the communicator.
+  void complete() {
+    if (!has_failed && may_call_mpi()) cards.complete();
+  }
+
+  void finalize() const {
+    if (has_failed || !may_call_mpi()) return;
     const int code = MPI_Finalize();
     // The work is done, and a program without the guard would not have looked at this.
     if (code != MPI_SUCCESS) {
       unhang_progress_print(
           ("unhang: MPI_Finalize returned error " + std::to_string(code)).c_str());
     }
+  }
+
+  void wait_for_other_groups() const {
+    if (may_call_mpi()) groups.wait_for_their_sections();
   }
 
   /// The first rank to get here sets the job's status, so all give the same one.
@@ -42,6 +48,7 @@ class MpiEngine {
   }
 
   MpiCardExchange cards;
+  MpiGroups groups;
   /// A disabled guard runs `clean` after a failure too, where MPI_Finalize would hang.
   bool has_failed = false;
 
@@ -64,15 +71,15 @@ class MpiOwnership {
     if (!is_owner_) return;
     unhang_set_rendezvous_poll(nullptr, nullptr);
     // A collective cannot be cancelled, so its buffers have to outlive everything.
-    if (engine && engine->cards.is_lent_to_mpi()) {
-      unhang_keep_until_exit(new (std::nothrow) auto(engine));
+    if (state && state->cards.is_lent_to_mpi()) {
+      unhang_keep_until_exit(new (std::nothrow) auto(state));
     }
     unhang_once_forget(key());
   }
 
   explicit operator bool() const noexcept { return is_owner_; }
 
-  std::shared_ptr<MpiEngine> engine;
+  std::shared_ptr<MpiState> state;
 
  private:
   static const char* key() noexcept { return "unhang::mpi::run"; }
@@ -80,37 +87,36 @@ class MpiOwnership {
   bool is_owner_ = false;
 };
 
-/// Runs the user's hook and then MPI's, which an exception from the first must not prevent.
-inline void abort_after(const std::function<void()>& hook, const MpiEngine& engine) {
-  try {
-    if (hook) hook();
-  } catch (...) {
-    print_failure(std::current_exception());
-  }
-  engine.abort();
+inline Engine mpi_engine(const std::shared_ptr<MpiState>& state) {
+  Engine engine;
+  engine.before_clean = [state] { state->complete(); };
+  engine.clean = [state] { state->finalize(); };
+  engine.abort = [state] { state->abort(); };
+  if (state->groups.has_outsiders())
+    engine.on_failure = [state] { state->wait_for_other_groups(); };
+  engine.flags = UNHANG_GUARD_ABORT_ENDS_JOB;
+  engine.scope = state->groups.scope();
+  return engine;
 }
 
-inline GuardOptions with_mpi(GuardOptions options, const std::shared_ptr<MpiEngine>& engine) {
+inline GuardOptions with_mpi(GuardOptions options, const std::shared_ptr<MpiState>& state) {
   // MPI_Finalize also waits for the ranks outside the communicator, which may work on for hours.
-  int all_ranks = 0;
-  MPI_Comm_size(MPI_COMM_WORLD, &all_ranks);
-  if (options.rank->world_size < all_ranks) {
+  if (state->groups.has_outsiders()) {
     options.finish_report = options.finish_report.value_or(forever);
     options.finish_timeout = options.finish_timeout.value_or(forever);
+    if (unhang_guard_disabled() == 0) state->groups.announce(options.network_interface);
   } else {
     finalize_together();
   }
-  options.clean = [engine, hook = std::move(options.clean)] { engine->finalize_after(hook); };
-  options.abort = [engine, hook = std::move(options.abort)] { abort_after(hook, *engine); };
   if (options.rendezvous || !options.rendezvous_directory.empty()) return options;
 
   const std::chrono::milliseconds patience(
       std::min<std::int64_t>(options.join.value_or(forever).milliseconds(), 2000));
-  options.rendezvous = Rendezvous{[engine, patience](const std::string& card) {
-                                    engine->cards.start(card);
-                                    if (!card.empty()) engine->cards.wait_briefly(patience);
+  options.rendezvous = Rendezvous{[state, patience](const std::string& card) {
+                                    state->cards.start(card);
+                                    if (!card.empty()) state->cards.wait_briefly(patience);
                                   },
-                                  [engine](int rank) { return engine->cards.lookup(rank); }};
+                                  [state](int rank) { return state->cards.lookup(rank); }};
   return options;
 }
 
@@ -160,19 +166,19 @@ template <class Body>
   detail::MpiOwnership ownership;
   if (!ownership) return unhang::run(options, std::move(body));
 
-  std::shared_ptr<detail::MpiEngine>& engine = ownership.engine;
+  std::shared_ptr<detail::MpiState>& state = ownership.state;
   std::optional<Guard> guard;
   try {
     const Rank place = rank(comm);
     const bool meets_over_mpi = !options.rendezvous && options.rendezvous_directory.empty();
     options.rank = place;
-    engine = std::make_shared<detail::MpiEngine>(comm, place);
-    guard.emplace(detail::with_mpi(std::move(options), engine));
+    state = std::make_shared<detail::MpiState>(comm, place);
+    guard.emplace(detail::with_mpi(std::move(options), state), detail::mpi_engine(state));
     // The other ranks count on this collective even if this one has no card to give.
-    if (meets_over_mpi) engine->cards.start("");
+    if (meets_over_mpi) state->cards.start("");
   } catch (...) {
     const int status = detail::print_failure(std::current_exception());
-    if (engine) engine->abort();
+    if (state) state->abort();
     return status;
   }
 
@@ -182,7 +188,7 @@ template <class Body>
       bool& has_failed;
       int status = UNHANG_EXIT_FAILED;
       ~Verdict() { has_failed = status != 0; }
-    } verdict{engine->has_failed};
+    } verdict{state->has_failed};
     return verdict.status = detail::status_of(body, active);
   };
   return detail::run_body(*guard, watched);

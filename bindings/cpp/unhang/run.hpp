@@ -49,6 +49,17 @@ int run_body(Guard& guard, Body& body) {
   }
 }
 
+template <class Body>
+int run_on(const Engine& engine, const GuardOptions& options, Body& body) {
+  std::optional<Guard> guard;
+  try {
+    guard.emplace(options, engine);
+  } catch (...) {
+    return print_failure(std::current_exception());
+  }
+  return run_body(*guard, body);
+}
+
 }  // namespace detail
 
 /// Calls `body(guard)`, which returns nothing or an exit status. An exception or a status other
@@ -58,13 +69,7 @@ int run_body(Guard& guard, Body& body) {
 /// UNHANG_EXIT_FOLLOWED on the others.
 template <class Body>
 [[nodiscard]] int run(const GuardOptions& options, Body body) {
-  std::optional<Guard> guard;
-  try {
-    guard.emplace(options);
-  } catch (...) {
-    return detail::print_failure(std::current_exception());
-  }
-  return detail::run_body(*guard, body);
+  return detail::run_on({}, options, body);
 }
 
 template <class Body>

@@ -8,4 +8,4 @@ mod settings;
 
 pub use limits::Limits;
 pub use options::{Failure, Group, Hook, HookKind, OnDeadline, Options, Probe, Rendezvous, Sample};
-pub use settings::{Settings, is_disabled, path};
+pub use settings::{Settings, interfaces, is_disabled, path};

@@ -59,11 +59,7 @@ impl Settings {
                 .or_else(|| env::variable(name))
         };
         let network = NetworkOptions {
-            interfaces: text(&options.network_interface, "UNHANG_INTERFACE")
-                .iter()
-                .flat_map(|list| words(list))
-                .map(str::to_owned)
-                .collect(),
+            interfaces: interfaces(options.network_interface.clone()),
             ports: text(&options.ports, "UNHANG_PORTS")
                 .map(|ports| parse_ports(&ports))
                 .transpose()?,
@@ -101,6 +97,15 @@ pub fn path(argument: &Option<PathBuf>, variable: &str) -> Option<PathBuf> {
         .filter(|path| !path.as_os_str().is_empty())
         .or_else(from_variable)?;
     Some(std::path::absolute(&path).unwrap_or(path))
+}
+
+/// The names in the option, or else in `UNHANG_INTERFACE`.
+pub fn interfaces(option: Option<String>) -> Vec<String> {
+    let given = option.filter(|text| !text.trim().is_empty());
+    let list = given.or_else(|| env::variable("UNHANG_INTERFACE"));
+    words(&list.unwrap_or_default())
+        .map(str::to_owned)
+        .collect()
 }
 
 fn words(list: &str) -> impl Iterator<Item = &str> {

@@ -142,6 +142,28 @@ SCENARIO(hang_while_unwinding) {
   });
 }
 
+SCENARIO(hang_in_what) {
+  struct Endless : std::exception {
+    const char* what() const noexcept override { return say("hanging"), block_for_ever(), ""; }
+  };
+  auto options = telling_hooks();
+  options.deadline = 300ms;
+  return unhang::run(options, [](unhang::Guard&) { throw Endless(); });
+}
+
+SCENARIO(nest_one_function) {
+  unhang::GuardOptions options;
+  options.clean = +[] { say("clean"); };
+  return unhang::run(options, [&](unhang::Guard&) { return unhang::run(options, [](auto&) {}); });
+}
+
+SCENARIO(step_after_failing) {
+  return unhang::run(telling_hooks(), [](unhang::Guard& guard) {
+    CHECK(unhang::run([](unhang::Guard&) { throw ShardError(0); }) == 1);
+    CHECK(THROWN(unhang::PeerFailed, guard.step()).cause().is_local);
+  });
+}
+
 SCENARIO(unwind_through_the_guard_and_retry) {
   auto options = telling_hooks();
   options.deadline = 500ms;

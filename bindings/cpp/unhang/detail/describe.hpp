@@ -23,11 +23,37 @@ class Description {
     attempt([&] { append(type, standard); });
   }
 
+  /// Only the type's name, so that none of the program's code runs.
+  static Description of_type(const std::type_info& type) noexcept {
+    Description name;
+    name.attempt([&] { name.text_ = name_of(type); });
+    return name;
+  }
+
+  static Description of_type(const std::exception_ptr& exception) noexcept {
+    try {
+      std::rethrow_exception(exception);
+    } catch (...) {
+      return of_type(*abi::__cxa_current_exception_type());
+    }
+  }
+
   const char* c_str() const noexcept {
     return text_.empty() ? "an exception, with no memory left to describe it" : text_.c_str();
   }
 
  private:
+  Description() = default;
+
+  static std::string name_of(const std::type_info& type) {
+    struct Free {
+      void operator()(char* text) const { std::free(text); }
+    };
+    const std::unique_ptr<char, Free> plain(
+        abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr));
+    return plain ? plain.get() : type.name();
+  }
+
   template <class Step>
   void attempt(Step step) noexcept {
     try {
@@ -52,12 +78,7 @@ class Description {
   }
 
   void append(const std::type_info& type, const std::exception* standard) {
-    struct Free {
-      void operator()(char* text) const { std::free(text); }
-    };
-    const std::unique_ptr<char, Free> plain(
-        abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr));
-    const std::string_view name = plain ? plain.get() : type.name();
+    const std::string name = name_of(type);
     if (standard == nullptr) {
       text_.append("an exception of type ").append(name);
       return;

@@ -10,7 +10,7 @@ namespace unhang::detail {
 
 inline void report_terminate() noexcept {
   if (const std::exception_ptr exception = std::current_exception()) {
-    fail_guard(nullptr, Description(exception).c_str());
+    fail_with_exception(nullptr, exception);
   } else {
     fail_guard(nullptr, "std::terminate was called, as when a std::thread is not joined");
   }

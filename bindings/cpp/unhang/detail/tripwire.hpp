@@ -34,6 +34,7 @@ class TripwireType final : public std::type_info {
     if (*thrown == typeid(abi::__forced_unwind) || *thrown == typeid(abi::__foreign_exception)) {
       return false;
     }
+    fail_undescribed(nullptr, Description::of_type(*thrown));
     const Description text(*thrown, as<std::exception>(thrown, *object));
     const char* message = text.c_str();
     if (*thrown == typeid(const char*)) message = static_cast<const char*>(*object);
