@@ -143,6 +143,9 @@ pub fn detect() -> Result<Rank> {
 pub fn detect_from(lookup: impl Fn(&str) -> Option<String>) -> Result<Rank> {
     let read = |name| parse(name, lookup(name).unwrap_or_default().trim());
     for family in &FAMILIES {
+        if family.rank == "PMIX_RANK" && is_mpi_singleton(&lookup) {
+            continue;
+        }
         let rank = read(family.rank)?;
         let size = family.world_size.map_or(Ok(None), read)?;
         let Some(rank) = rank.filter(|_| size.is_some() || family.world_size.is_none()) else {
@@ -150,6 +153,7 @@ pub fn detect_from(lookup: impl Fn(&str) -> Option<String>) -> Result<Rank> {
         };
         let mut locals = family.local_rank.iter();
         let local = locals.find_map(|name| read(name).transpose()).transpose()?;
+        let local = local.or_else(|| local_rank_from_srun(read, rank, size?));
         let used = [Some(rank), size, local].into_iter().flatten();
         let used: Vec<_> = used.map(|number| number.name).collect();
         return Ok(Rank {
@@ -158,6 +162,25 @@ pub fn detect_from(lookup: impl Fn(&str) -> Option<String>) -> Result<Rank> {
         });
     }
     Ok(Rank::alone())
+}
+
+/// With no launcher, Open MPI's `MPI_Init` sets `PMIX_RANK` itself.
+fn is_mpi_singleton(lookup: impl Fn(&str) -> Option<String>) -> bool {
+    lookup("OMPI_MCA_ess").is_some_and(|component| component == "singleton")
+}
+
+/// `srun --mpi=pmi2` sets PMI's rank and size, but only its own local rank. An `mpiexec` inside an
+/// srun step numbers its ranks otherwise, and that local rank is then not theirs.
+fn local_rank_from_srun(
+    read: impl Fn(&'static str) -> Result<Option<Number>>,
+    rank: Number,
+    size: Number,
+) -> Option<Number> {
+    let read = |name| read(name).ok().flatten();
+    let is_sruns_task = rank.name == "PMI_RANK"
+        && read("SLURM_PROCID")?.value == rank.value
+        && read("SLURM_STEP_NUM_TASKS")?.value == size.value;
+    read("SLURM_LOCALID").filter(|_| is_sruns_task)
 }
 
 fn parse(name: &'static str, given: &str) -> Result<Option<Number>> {
@@ -224,8 +247,27 @@ mod tests {
             ("RANK=3;PMIX_RANK=5", (5, None, None)),
             ("PALS_RANKID=5;PALS_LOCAL_RANKID=1", (5, None, Some(1))),
             ("RANK=3;PMI_RANK=1;PMI_SIZE=2", (1, Some(2), None)),
+            ("PMIX_RANK=0;OMPI_MCA_ess=singleton", alone),
+            ("PMIX_RANK=0;OMPI_MCA_ess=singleton;RANK=3", (3, None, None)),
+            ("PMIX_RANK=0;OMPI_MCA_ess=pmi", (0, None, None)),
         ] {
             assert_eq!(with(variables).unwrap(), expected, "{variables}");
+        }
+    }
+
+    #[test]
+    fn srun_lends_its_local_rank_only_to_its_own_pmi_tasks() {
+        let srun = "SLURM_PROCID=5;SLURM_STEP_NUM_TASKS=8;SLURM_LOCALID=1";
+        for (inner, expected) in [
+            ("PMI_RANK=5;PMI_SIZE=8", Some(1)),
+            ("PMI_RANK=5;PMI_SIZE=8;MPI_LOCALRANKID=5", Some(5)),
+            ("PMI_RANK=4;PMI_SIZE=8", None),
+            ("PMI_RANK=5;PMI_SIZE=16", None),
+            ("PMI_RANK=5;PMI_SIZE=8;SLURM_PROCID=five", None),
+            ("RANK=5;WORLD_SIZE=8", None),
+        ] {
+            let (_, _, local) = with(&format!("{inner};{srun}")).unwrap();
+            assert_eq!(local, expected, "{inner}");
         }
     }
 

@@ -7,7 +7,9 @@ import sys
 import pytest
 
 import unhang
-from support import run, run_ok
+from mpi_support import ENV as MPI_ENV
+from mpi_support import find_mpi
+from support import run, run_ok, run_python
 from unhang import Rank
 
 
@@ -80,3 +82,19 @@ def test_the_doctor_names_a_wrong_variable_and_still_says_the_rest(tmp_path):
     assert status == 1
     assert found["rank"].startswith('wrong: RANK is "first"')
     assert "CUDA" in found
+
+
+def test_a_process_that_starts_mpi_by_itself_is_alone_and_obeys_its_stop_signal():
+    find_mpi("openmpi")
+    source = """
+        import ctypes, os, signal, time, unhang
+        mpi = ctypes.CDLL("libmpi.so.40", ctypes.RTLD_GLOBAL)  # what importing mpi4py.MPI does
+        assert mpi.MPI_Init(None, None) == 0
+        assert unhang.rank() == unhang.Rank(0, 1, 0), unhang.rank()
+        with unhang.guard(stop_signals=["SIGTERM"], clean=mpi.MPI_Finalize) as guard:
+            os.kill(os.getpid(), signal.SIGTERM)
+            while guard.step():
+                time.sleep(0.001)
+    """
+    result = run_python(source, env=MPI_ENV)
+    assert result.returncode == 0, result.stderr
