@@ -7,6 +7,8 @@ use crate::os::thread_id;
 
 /// Relaxed throughout: these values publish nothing but themselves.
 pub(super) struct Counter {
+    /// Names the bar, and is larger for a younger one.
+    pub(super) id: u64,
     owner: usize,
     /// Written by the owner alone, so a load and a store do for an add.
     by_owner: AtomicU64,
@@ -17,7 +19,9 @@ pub(super) struct Counter {
 
 impl Counter {
     pub(super) fn new(initial: u64) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
+            id: NEXT_ID.fetch_add(1, Relaxed),
             owner: thread_id::current(),
             by_owner: AtomicU64::new(0),
             by_others: AtomicU64::new(initial),

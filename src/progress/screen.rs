@@ -13,9 +13,10 @@ use super::bars::Bars;
 use super::counter::Counter;
 use super::options::Style;
 use super::row::Row;
+use crate::os::unshared::Unshared;
 use crate::os::{output, terminal, thread};
 use crate::sync::plain;
-use crate::{Deadline, Result};
+use crate::{Deadline, Error, Result, Status};
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 /// Far more than painting needs, as a thread's stack also holds every library's thread-locals.
@@ -40,11 +41,27 @@ struct State {
     bars: Bars,
     /// Captured text that has been drawn and not yet taken.
     unread: String,
+    /// There for as long as the thread paints, unless the text is captured.
+    file: Option<Arc<Unshared<File>>>,
     painter: Option<JoinHandle<()>>,
     is_painting: bool,
     is_writing: bool,
     is_full: bool,
     frames_written: u64,
+}
+
+impl State {
+    /// The program may have closed the descriptor, as `closerange` does.
+    fn can_write(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| file.get().is_ok())
+    }
+
+    fn measure(&mut self) {
+        let file = (self.file.as_ref()).filter(|_| self.bars.style == Style::Terminal);
+        if let Some(Ok(file)) = file.map(|file| file.get()) {
+            self.bars.size = terminal::size(file.as_fd());
+        }
+    }
 }
 
 type Locked<'a> = MutexGuard<'a, State>;
@@ -57,6 +74,7 @@ impl Screen {
             state: Mutex::new(State {
                 bars: Bars::new(style, is_paused),
                 unread: String::new(),
+                file: None,
                 painter: None,
                 is_painting: false,
                 is_writing: false,
@@ -80,41 +98,49 @@ impl Screen {
 
     pub(super) fn open(self: &Arc<Self>, row: Row, file: Option<File>) -> Result<()> {
         let mut state = self.lock();
+        if let Some(file) = file.filter(|_| !state.can_write()) {
+            let file = Unshared::open(|| Ok(file)).map_err(|why| {
+                Error::new(
+                    Status::Exhausted,
+                    format!("cannot keep the bar's descriptor: {why}"),
+                )
+            })?;
+            state.file = Some(Arc::new(file));
+            state.measure();
+        }
         if !state.is_painting {
-            measure(&mut state.bars, file.as_ref());
             let screen = self.clone();
-            let paint = move || screen.paint(file.as_ref());
-            state.painter = Some(thread::spawn("unhang-progress", STACK, paint)?);
+            let painter = thread::spawn("unhang-progress", STACK, move || screen.paint());
+            state.painter = Some(painter.inspect_err(|_| state.file = None)?);
             state.is_painting = true;
         }
-        state.bars.rows.push(row);
+        state.bars.open(row);
         self.has_work.notify_one();
         Ok(())
     }
 
     /// Changes a bar that is still open, and has it redrawn in its turn.
-    pub(super) fn change(&self, bar: &Arc<Counter>, change: impl FnOnce(&mut Row, Instant)) {
+    pub(super) fn change(&self, bar: &Counter, change: impl FnOnce(&mut Row, Instant)) {
         let (mut state, now) = (self.lock(), Instant::now());
-        if let Some(index) = state.bars.find(bar) {
-            let row = &mut state.bars.rows[index];
+        let wakes_timer = state.bars.change(bar.id, |row| {
             change(row, now);
-            if row.hear(now) {
-                self.has_work.notify_one();
-            }
+            row.hear(now)
+        });
+        if wakes_timer == Some(true) {
+            self.has_work.notify_one();
         }
     }
 
     /// Has a bar's last line written and, if it was the last bar, sees the thread out.
-    pub(super) fn close(&self, bar: &Arc<Counter>) {
+    pub(super) fn close(&self, bar: &Counter) {
         let mut state = self.lock();
-        let Some(index) = state.bars.find(bar) else {
+        if !state.bars.close(bar.id, Instant::now()) {
             return;
-        };
-        state.bars.close(index, Instant::now());
+        }
         let deadline = Deadline::after(PATIENCE);
         let state = self.flush(state, deadline);
         let mut state = self.wait(state, deadline, |state| {
-            state.is_painting && state.bars.rows.is_empty()
+            state.is_painting && state.bars.is_empty()
         });
         let painter = (!state.is_painting).then(|| state.painter.take()).flatten();
         drop(state);
@@ -127,23 +153,23 @@ impl Screen {
         }
     }
 
-    pub(super) fn hide(&self, bar: &Arc<Counter>) {
+    pub(super) fn hide(&self, bar: &Counter) {
         let mut state = self.lock();
-        if let Some(index) = state.bars.find(bar).filter(|_| self.style != Style::Log) {
-            state.bars.hide(index);
+        if self.style != Style::Log {
+            state.bars.hide(bar.id);
             drop(self.flush(state, Deadline::after(PATIENCE)));
         }
     }
 
-    /// Prints a line above the bars. Returns false if there is no thread left to do that.
+    /// Prints a line above the bars. Returns false if no thread or no descriptor is left for that.
     pub(super) fn print(&self, line: &str) -> bool {
         let mut state = self.lock();
-        let is_painting = state.is_painting;
-        if is_painting {
+        let can_write = state.can_write();
+        if can_write {
             state.bars.print(line);
             drop(self.flush(state, Deadline::after(PATIENCE)));
         }
-        is_painting
+        can_write
     }
 
     pub(super) fn pause(&self, is_paused: bool) {
@@ -192,42 +218,45 @@ impl Screen {
         state
     }
 
-    fn paint(&self, file: Option<&File>) {
+    fn paint(&self) {
         let mut state = self.lock();
         loop {
             let now = Instant::now();
-            state.bars.rows.iter_mut().for_each(|row| row.look(now));
-            if let Some(file) = file.filter(|_| state.bars.has_news()) {
+            let next_timer = state.bars.run_timers(now);
+            if let Some(file) = state.file.clone().filter(|_| state.bars.has_news()) {
                 state = self.write(state, file, now);
-            } else if state.bars.rows.is_empty() {
+            } else if state.bars.is_empty() {
                 break;
-            } else if let Some(then) = state.bars.rows.iter().filter_map(Row::next_look).min() {
+            } else if let Some(then) = next_timer {
                 let woken = self.has_work.wait_timeout(state, then - now);
                 state = woken.unwrap_or_else(PoisonError::into_inner).0;
             } else {
                 state = (self.has_work.wait(state)).unwrap_or_else(PoisonError::into_inner);
             }
         }
+        let file = state.file.take();
         state.is_painting = false;
         self.has_painted.notify_all();
+        drop((state, file));
     }
 
     /// A frame that cannot be written is dropped.
-    fn write<'a>(&'a self, mut state: Locked<'a>, file: &File, now: Instant) -> Locked<'a> {
-        measure(&mut state.bars, Some(file));
+    fn write<'a>(
+        &'a self,
+        mut state: Locked<'a>,
+        file: Arc<Unshared<File>>,
+        now: Instant,
+    ) -> Locked<'a> {
+        state.measure();
         let frame = state.bars.frame(now);
-        let patience = if state.is_full {
-            Duration::ZERO
-        } else {
-            PATIENCE
+        let deadline = match state.is_full {
+            true => Deadline::Now,
+            false => Deadline::after(PATIENCE),
         };
         state.is_writing = true;
         drop(state);
-        let written = output::write(
-            file.as_raw_fd(),
-            frame.as_bytes(),
-            Deadline::after(patience),
-        );
+        let written = (file.get())
+            .and_then(|file| output::write(file.as_raw_fd(), frame.as_bytes(), deadline));
         let mut state = self.lock();
         if !frame.is_empty() {
             state.is_full = written.is_err_and(|why| why.kind() == std::io::ErrorKind::TimedOut);
@@ -236,11 +265,5 @@ impl Screen {
         state.frames_written += 1;
         self.has_painted.notify_all();
         state
-    }
-}
-
-fn measure(bars: &mut Bars, file: Option<&File>) {
-    if let Some(file) = file.filter(|_| bars.style == Style::Terminal) {
-        bars.size = terminal::size(file.as_fd());
     }
 }
