@@ -388,6 +388,14 @@ typedef struct unhang_section unhang_section;
 typedef struct unhang_section_server unhang_section_server;
 
 /**
+ * An object's first failure, which is printed on stderr unless somebody collects it.
+ *
+ * The library does the same for its own queues, jobs, prefetchers, maps and feeds. There it leaves
+ * out what fails after a stop, or in a callback that was given `UNHANG_CANCELLED` or returns it.
+ */
+typedef struct unhang_uncollected unhang_uncollected;
+
+/**
  * What a call that can fail returns: `UNHANG_OK`, or one of the statuses after it.
  */
 typedef int32_t unhang_status;
@@ -1260,6 +1268,11 @@ const char *unhang_status_name(unhang_status status);
 const char *unhang_last_error(void);
 
 /**
+ * Forgets this thread's last error, and lets go of its object.
+ */
+void unhang_clear_error(void);
+
+/**
  * Sets this thread's last error, and returns `UNHANG_FAILED` for a callback to pass on.
  *
  * The message is copied. One that is not UTF-8 is mended, and one over 64 KiB is cut and marked.
@@ -1283,11 +1296,6 @@ unhang_status unhang_set_error_detail(const char *message,
  * It is borrowed until this thread's next error or `unhang_clear_error`.
  */
 void *unhang_last_error_detail(const char *kind);
-
-/**
- * Forgets this thread's last error, and lets go of its object.
- */
-void unhang_clear_error(void);
 
 /**
  * Makes a queue. The caller frees both `*producer` and `*consumer`.
@@ -1652,6 +1660,27 @@ unhang_status unhang_wait_for_threads(int64_t timeout_ms);
  * A callback that runs for long should ask now and then, and return early.
  */
 int32_t unhang_cancelled(void);
+
+/**
+ * Makes one that has no failure yet. Any thread may use it. The caller frees `*uncollected`.
+ */
+unhang_status unhang_uncollected_new(struct unhang_uncollected **uncollected);
+
+/**
+ * Copies `report`, and prints it when the handle is freed or the process exits, if it has not been
+ * collected by then. After an earlier note or a collect it does nothing.
+ */
+unhang_status unhang_uncollected_note(struct unhang_uncollected *uncollected, const char *report);
+
+/**
+ * Says that somebody has been given the failure. It may come before the note, or be repeated.
+ */
+unhang_status unhang_uncollected_collect(struct unhang_uncollected *uncollected);
+
+/**
+ * Frees the handle, and prints the report if it is still owed. A forked child prints nothing.
+ */
+void unhang_uncollected_free(struct unhang_uncollected *uncollected);
 
 /**
  * Finds this process's rank in its launcher's variables. With none it is rank 0 of 1.

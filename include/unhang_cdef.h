@@ -70,6 +70,7 @@ typedef struct unhang_producer unhang_producer;
 typedef struct unhang_progress unhang_progress;
 typedef struct unhang_section unhang_section;
 typedef struct unhang_section_server unhang_section_server;
+typedef struct unhang_uncollected unhang_uncollected;
 typedef int32_t unhang_status;
 typedef void (*unhang_context_fn)(void *context);
 typedef void (*unhang_release_fn)(void *item, void *context);
@@ -283,13 +284,13 @@ typedef struct unhang_feed_options {
 const char *unhang_version(void);
 const char *unhang_status_name(unhang_status status);
 const char *unhang_last_error(void);
+void unhang_clear_error(void);
 unhang_status unhang_set_error(const char *message);
 unhang_status unhang_set_error_detail(const char *message,
                                       const char *kind,
                                       void *detail,
                                       unhang_context_fn release);
 void *unhang_last_error_detail(const char *kind);
-void unhang_clear_error(void);
 unhang_status unhang_queue_new(const struct unhang_queue_options *options,
                                struct unhang_producer **producer,
                                struct unhang_consumer **consumer);
@@ -365,6 +366,10 @@ unhang_status unhang_wait_for_jobs(int64_t timeout_ms);
 unhang_status unhang_finish_jobs(int64_t timeout_ms);
 unhang_status unhang_wait_for_threads(int64_t timeout_ms);
 int32_t unhang_cancelled(void);
+unhang_status unhang_uncollected_new(struct unhang_uncollected **uncollected);
+unhang_status unhang_uncollected_note(struct unhang_uncollected *uncollected, const char *report);
+unhang_status unhang_uncollected_collect(struct unhang_uncollected *uncollected);
+void unhang_uncollected_free(struct unhang_uncollected *uncollected);
 unhang_status unhang_rank_detect(struct unhang_rank_info *out);
 unhang_status unhang_rank_check(const struct unhang_rank_info *rank);
 unhang_status unhang_once(const char *key,

@@ -1,12 +1,10 @@
-//! Each thread's last error: how messages leave the library, and how a callback's failure enters it.
+//! Each thread's last error: how messages leave the library, and a callback's is picked up.
 
 use std::cell::RefCell;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char};
 
-use super::boundary::{call, call_or};
-use super::context::{Context, unhang_context_fn};
-use super::pointers;
-use super::status::{UNHANG_OK, unhang_status, unhang_status_name};
+use super::status::{UNHANG_CANCELLED, UNHANG_OK, unhang_status, unhang_status_name};
+use crate::registry::current;
 use crate::{Error, Result, Status};
 
 /// cbindgen:ignore
@@ -17,12 +15,6 @@ struct Slot {
     serial: u64,
     /// Made on demand, so that a timeout costs no allocation.
     c_message: Vec<u8>,
-}
-
-/// cbindgen:ignore
-struct Detail {
-    kind: String,
-    object: Context,
 }
 
 thread_local!(static LAST: RefCell<Slot> = RefCell::default());
@@ -66,6 +58,9 @@ pub(super) fn from_callback(name: &str, callback: impl FnOnce() -> unhang_status
 
 #[cold]
 fn callback_failure(name: &str, status: unhang_status, serial_before: Option<u64>) -> Error {
+    if status == UNHANG_CANCELLED {
+        current::note_cancellation();
+    }
     let is_new = with_slot(|slot| slot.serial) != serial_before;
     match take().filter(|_| is_new) {
         Some(error) if error.status() == Status::Failed => error,
@@ -101,56 +96,6 @@ pub extern "C" fn unhang_last_error() -> *const c_char {
     message
         .flatten()
         .unwrap_or(c"(the message could not be kept)".as_ptr())
-}
-
-/// Sets this thread's last error, and returns `UNHANG_FAILED` for a callback to pass on.
-///
-/// The message is copied. One that is not UTF-8 is mended, and one over 64 KiB is cut and marked.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn unhang_set_error(message: *const c_char) -> unhang_status {
-    // SAFETY: a C string or NULL.
-    call(|| Err(Error::failed(unsafe { pointers::message(message) })))
-}
-
-/// As `unhang_set_error`, with an object, such as an exception, that travels with the failure.
-///
-/// `kind` names the object's language, such as "c++" or "python". The library always takes
-/// `detail`, and calls `release` on it, from any thread, when the failure's last holder lets go.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn unhang_set_error_detail(
-    message: *const c_char,
-    kind: *const c_char,
-    detail: *mut c_void,
-    release: unhang_context_fn,
-) -> unhang_status {
-    call(|| {
-        // SAFETY: each is a C string or NULL.
-        let (message, kind) = unsafe { (pointers::message(message), pointers::text(kind)) };
-        let object = Context::taken(detail, release);
-        Err(Error::failed_with(
-            message,
-            Detail {
-                kind: kind.unwrap_or_default(),
-                object,
-            },
-        ))
-    })
-}
-
-/// The object that came with this thread's last error, or NULL if there is none of this `kind`.
-///
-/// It is borrowed until this thread's next error or `unhang_clear_error`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn unhang_last_error_detail(kind: *const c_char) -> *mut c_void {
-    call_or(std::ptr::null_mut(), || {
-        // SAFETY: a C string or NULL.
-        let kind = unsafe { pointers::text(kind) }.unwrap_or_default();
-        let object = with_slot(|slot| {
-            let detail = slot.error.as_ref()?.detail::<Detail>()?;
-            (detail.kind == kind).then(|| detail.object.pointer())
-        });
-        Ok(object.flatten().unwrap_or(std::ptr::null_mut()))
-    })
 }
 
 /// Forgets this thread's last error, and lets go of its object.

@@ -12,6 +12,7 @@ mod context;
 mod function;
 mod last_error;
 mod pointers;
+mod set_error;
 
 mod queue;
 
@@ -24,6 +25,8 @@ mod pool;
 mod map;
 
 mod census;
+
+mod uncollected;
 
 mod rank;
 

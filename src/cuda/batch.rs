@@ -80,7 +80,8 @@ impl Drop for Inner {
             && let Some(buffer) = usage.buffer.take()
         {
             // A failure ends the feed before the buffer is back, so it is never reused unmarked.
-            let _ = self.lease.or_break(buffer.release(&self.lease.memory));
+            self.lease
+                .note_if_broken(buffer.release(&self.lease.memory));
             self.lease.recycle(buffer, usage.is_held);
         }
     }

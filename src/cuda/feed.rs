@@ -12,7 +12,7 @@ use super::memory::{Layout, Memory};
 use super::ring::Ring;
 use super::slot::Slot;
 use crate::registry::threads::STOP_TIMEOUT;
-use crate::registry::{Kind, Listed, Listing, Stats, Thread, exit};
+use crate::registry::{Kind, Listed, Listing, Stats, Thread};
 use crate::{Deadline, Error, Result, Status};
 
 const CANCELLED: Error = Error::fixed(Status::Cancelled, "the feed was cancelled");
@@ -96,7 +96,7 @@ impl Feed {
         let (lease, buffer) = self
             .ring()?
             .acquire(Deadline::after(timeout))
-            .map_err(exit::deliver)?;
+            .map_err(|end| self.ring.uncollected.deliver(end))?;
         Ok(Slot::new(lease, buffer))
     }
 
@@ -105,7 +105,7 @@ impl Feed {
         let (lease, transfer) = self
             .ring()?
             .next(Deadline::after(timeout))
-            .map_err(exit::deliver)?;
+            .map_err(|end| self.ring.uncollected.deliver(end))?;
         Ok(Batch::new(lease, transfer, true))
     }
 
@@ -130,6 +130,9 @@ impl Feed {
             _ => Error::failed(failure.message()),
         };
         let earlier = self.ring()?.end(&failure);
+        if earlier.is_none() {
+            self.ring.note_failure(&failure);
+        }
         earlier
             .filter(|end| end.status() != Status::Failed)
             .map_or(Ok(()), Err)
@@ -167,6 +170,7 @@ impl Drop for Feed {
         if let Ok(ring) = self.ring() {
             ring.stop(&CANCELLED);
             ring.forget_detail();
+            ring.uncollected.print();
         }
     }
 }

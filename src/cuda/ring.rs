@@ -10,7 +10,7 @@ use super::buffer::{Buffer, Transfer};
 use super::memory::{Memory, pause_after};
 use crate::os::fork::Origin;
 use crate::os::output;
-use crate::registry::{Listed, State, Stats, Thread, threads};
+use crate::registry::{Listed, State, Stats, Thread, Uncollected, threads};
 use crate::sync::{Event, Mutex, lock};
 use crate::{Deadline, Error, Result, Status};
 
@@ -23,6 +23,7 @@ pub(super) struct Ring {
     pub(super) origin: Origin,
     pub(super) memory: Memory,
     pub(super) cleaner: OnceLock<Thread>,
+    pub(super) uncollected: Uncollected,
     name: String,
     state: Mutex<RingState>,
     /// Keeps one batch's wait, copy and event together on the stream.
@@ -70,6 +71,7 @@ impl Ring {
             origin: Origin::current(),
             memory,
             cleaner: OnceLock::new(),
+            uncollected: Uncollected::default(),
             name,
             state: Mutex::new(RingState {
                 buffers,
@@ -227,6 +229,27 @@ impl Ring {
             self.stop(&error);
             error
         })
+    }
+
+    /// As [`Ring::or_break`], for a caller that cannot return the error.
+    pub(super) fn note_if_broken(&self, result: Result<()>) {
+        let was_sound = self.is(|state| {
+            state
+                .end
+                .as_ref()
+                .is_none_or(|end| end.status() != Status::Failed)
+        });
+        if let Err(error) = &result
+            && was_sound
+            && error.status() != Status::Cancelled
+        {
+            self.note_failure(error);
+        }
+        let _ = self.or_break(result);
+    }
+
+    pub(super) fn note_failure(&self, failure: &Error) {
+        self.uncollected.note_failure("feed", &self.name, failure);
     }
 
     /// Lets go of the user's exception object, which must not wait for the ring's last holder.

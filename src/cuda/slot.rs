@@ -47,7 +47,10 @@ impl Slot {
     /// Starts copying the first `bytes`, and queues the batch for [`Feed::next`](super::Feed::next).
     pub fn submit(&self, bytes: usize, tag: u64) -> Result<()> {
         let transfer = self.start_copy(bytes, tag)?;
-        self.0.lease.enqueue(transfer)
+        let lease = &self.0.lease;
+        lease
+            .enqueue(transfer)
+            .map_err(|end| lease.uncollected.deliver(end))
     }
 
     /// Gives the slot back unsent. It does nothing to one that has gone already.
@@ -69,7 +72,7 @@ impl Slot {
             "this slot has been sent or discarded already; acquire another",
         ))?;
         // After an error the feed has ended, so the buffer is not missed.
-        lease.start_copy(&mut buffer, bytes)?;
+        (lease.start_copy(&mut buffer, bytes)).map_err(|end| lease.uncollected.deliver(end))?;
         Ok(Transfer { buffer, bytes, tag })
     }
 }

@@ -8,11 +8,10 @@ use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::fork::PerProcess;
 use super::thread;
-use crate::sync::plain::lock;
 
 const RTLD_DL_LINKMAP: i32 = 2;
 const DT_FLAGS_1: usize = 0x6fff_fffb;
@@ -35,6 +34,13 @@ struct Library {
 
 static LIBRARIES: PerProcess<Mutex<Vec<Arc<Library>>>> = PerProcess::new();
 
+fn libraries() -> MutexGuard<'static, Vec<Arc<Library>>> {
+    LIBRARIES
+        .get()
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+}
+
 thread_local! {
     /// Spares the lock for code that can never be unloaded, which is most.
     static LAST_PERMANENT: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
@@ -55,11 +61,11 @@ impl Hold {
             return Some(Self(None));
         }
         let has_it = |library: &&Arc<Library>| library.span.contains(&address);
-        let known = lock(LIBRARIES.get()).iter().find(has_it).cloned();
+        let known = libraries().iter().find(has_it).cloned();
         // Not under our lock, as a library's constructor calls us under the loader's.
         let library = known.or_else(|| {
             let opened = Arc::new(Library::open(address)?);
-            lock(LIBRARIES.get()).push(Arc::clone(&opened));
+            libraries().push(Arc::clone(&opened));
             Some(opened)
         })?;
         if library.handle.is_none() {

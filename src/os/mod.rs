@@ -1,4 +1,6 @@
 //! Every call into libc, behind safe functions. What is specific to Linux stays here.
+//!
+//! It may import only the crate's errors, deadlines and text.
 
 pub mod at_exit;
 pub mod fork;

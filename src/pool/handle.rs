@@ -106,7 +106,12 @@ fn launch(workers: &Arc<Workers>, listing: &Arc<Listing>, hooks: Hooks) -> Resul
             if *all_started.wait() {
                 current::become_worker(workers.id(), index);
                 hooks::run_with_hooks(hooks, index, |start| {
-                    start.unwrap_or_else(|failure| workers.cancel(&failure));
+                    if let Err(failure) = start {
+                        if workers.stopped().is_none() {
+                            (workers.uncollected).note_failure("pool", &workers.name, &failure);
+                        }
+                        workers.cancel(&failure);
+                    }
                     workers.work();
                 });
             }

@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use super::workers::{Task, Workers};
 use crate::os::fork::Origin;
-use crate::os::output;
+use crate::registry::Uncollected;
 use crate::registry::current::{self, PoolId, Work, WorkScope};
-use crate::registry::exit;
 use crate::sync::hooks::Blocking;
 use crate::sync::{AtomicBool, Event, Mutex, clean_up, contain, lock};
 use crate::{Deadline, Error, Result, Status, memory};
@@ -23,7 +22,6 @@ struct Slot<T> {
     body: Option<Body<T>>,
     outcome: Option<Result<T>>,
     has_run: bool,
-    is_seen: bool,
     has_handle: bool,
 }
 
@@ -33,6 +31,7 @@ struct Shared<T> {
     is_cancelled: AtomicBool,
     has_outcome: AtomicBool,
     settled: Event,
+    uncollected: Uncollected,
 }
 
 impl<T> Shared<T> {
@@ -66,19 +65,14 @@ impl<T> Shared<T> {
 
     /// Drops the outcome, if there is one, once the handle is gone.
     fn dispose(&self) {
-        let mut slot = lock(&self.slot);
-        let (outcome, has_run, is_seen) = (slot.outcome.take(), slot.has_run, slot.is_seen);
-        drop(slot);
-        if let Some(Err(failure)) = &outcome
-            && failure.status() == Status::Failed
-            && !is_seen
-            // A broken pool fails all its jobs for one reason.
-            && (has_run || !self.pool.has_reported_failure.swap(true, SeqCst))
-        {
-            let pool = &self.pool.name;
-            output::warn(&format!("a job of pool {pool:?} failed: {failure}"));
-        }
+        let outcome = lock(&self.slot).outcome.take();
+        self.uncollected.print();
         clean_up(|| drop(outcome));
+    }
+
+    fn note_failure(&self, failure: &Error) {
+        let pool = &self.pool.name;
+        (self.uncollected).note(format!("a job of pool {pool:?} failed: {failure}"));
     }
 }
 
@@ -106,7 +100,7 @@ impl<T: Send + 'static> Task for Shared<T> {
         *blocking = None;
         let _scope = WorkScope::begin(self.clone());
         match is_wanted {
-            true => self.finish(contain(body)),
+            true => self.finish(contain(body).inspect_err(|failure| self.note_failure(failure))),
             false => self.discard(body),
         }
     }
@@ -143,12 +137,12 @@ impl<T: Send + 'static> Job<T> {
                 body: None,
                 outcome: None,
                 has_run: false,
-                is_seen: false,
                 has_handle: true,
             }),
             is_cancelled: AtomicBool::new(false),
             has_outcome: AtomicBool::new(false),
             settled: Event::default(),
+            uncollected: Uncollected::default(),
         });
         // By reference: a job that is refused must not be dropped under the pool's lock.
         let mut make = Some(make);
@@ -184,14 +178,22 @@ impl<T: Send + 'static> Job<T> {
         if !is_settled() && !job.settled.wait(deadline, is_settled, || None) {
             return Err(NOT_DONE);
         }
-        let mut slot = lock(&job.slot);
-        slot.is_seen = true;
+        let slot = lock(&job.slot);
         let error = slot
             .outcome
             .as_ref()
             .and_then(|it| it.as_ref().err().cloned());
+        // A broken pool fails all its jobs for one reason.
+        let source = if slot.has_run {
+            &job.uncollected
+        } else {
+            &job.pool.uncollected
+        };
         drop(slot);
-        error.map_or(Ok(()), |error| Err(exit::deliver(error)))
+        match error {
+            None => Ok(()),
+            Some(error) => Err(source.deliver(error)),
+        }
     }
 
     /// Drops the job if it has not started. If it has, [`crate::registry::cancelled`] tells it.

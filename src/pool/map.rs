@@ -12,7 +12,7 @@ use super::window::{Results, Window};
 use crate::os::fork::Origin;
 use crate::prefetch::Source;
 use crate::queue::{self, Release};
-use crate::registry::{Kind, Listed, Listing, State, Stats, Thread, exit, threads};
+use crate::registry::{Kind, Listed, Listing, State, Stats, Thread, Uncollected, exit, threads};
 use crate::sync::hooks::{self, Hooks, ThreadHooks};
 use crate::sync::{Mutex, lock};
 use crate::{Deadline, Error, Result, Status};
@@ -108,6 +108,8 @@ impl MapOptions {
         let state = MapState::new(Window::new(limit, !self.is_unordered));
         let mapping = Arc::new_cyclic(|own| Mapping {
             own: own.clone(),
+            name: Kind::Map.name_unless(&self.name).to_owned(),
+            uncollected: Uncollected::default(),
             pool: workers.clone(),
             interrupt: source.interrupt.clone(),
             reader: OnceLock::new(),
@@ -193,7 +195,13 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
                 None => state.window.take(),
             })
         });
-        Some(taken??.map_err(exit::deliver))
+        Some(taken??.map_err(|end| {
+            // A broken pool stops its maps with its own failure.
+            if end.status() == Status::Failed && self.pool.stopped().is_some() {
+                self.pool.uncollected.collect();
+            }
+            self.uncollected.deliver(end)
+        }))
     }
 
     /// A worker's wait for its own pool's map, which may have no other worker to count on.
@@ -250,6 +258,7 @@ impl<I: Send + 'static, O: Send + 'static> MapOutput<O> for Mapping<I, O> {
             let reason = reason.map(|reason| std::mem::replace(reason, CANCELLED));
             (state.window.take_results(), reason)
         });
+        self.uncollected.print();
         results
     }
 }
@@ -292,7 +301,8 @@ impl<I: Send + 'static, O: Send + 'static> Listed for Mapping<I, O> {
 
 /// A function that is being mapped over a source. Dropping it stops that.
 ///
-/// An error or a panic, in the function or in the source, comes after the results before it.
+/// An error or a panic, in the function or in the source, comes after the results before it. One
+/// from before the stop that the consumer never got is printed.
 pub struct Map<O> {
     output: Arc<dyn MapOutput<O>>,
     release: Release<O>,

@@ -12,14 +12,16 @@ use super::workers::{Task, Workers, cores};
 use crate::os::thread_id;
 use crate::prefetch::{Interrupt, Source};
 use crate::queue::CLOSED;
-use crate::registry::Thread;
 use crate::registry::current::{self, Work, WorkScope};
+use crate::registry::{Thread, Uncollected};
 use crate::sync::hooks::Blocking;
 use crate::sync::{AtomicUsize, Event, Mutex, clean_up, contain, lock};
 use crate::{Deadline, Error, Result};
 
 pub(super) struct Mapping<I, O> {
     pub(super) own: Weak<Self>,
+    pub(super) name: String,
+    pub(super) uncollected: Uncollected,
     pub(super) pool: Arc<Workers>,
     pub(super) interrupt: Arc<Interrupt>,
     pub(super) reader: OnceLock<Thread>,
@@ -241,7 +243,8 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
             },
             Step::Apply(number, input) => {
                 let mut result = Some(contain(|| (callbacks.apply)(input)));
-                let has_failed = matches!(result, Some(Err(_)));
+                let failure = result.as_ref().and_then(|result| result.as_ref().err());
+                let has_failed = failure.inspect(|it| self.note_failure(it)).is_some();
                 let step = self.update(|state| {
                     let wanted = result.take_if(|_| state.has_consumer)?;
                     state.window.finish(number, wanted);
@@ -265,6 +268,14 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
         self.update(next)
     }
 
+    /// What fails once the map has been stopped may have failed of that.
+    #[cold]
+    fn note_failure(&self, failure: &Error) {
+        if !lock(&self.state).is_stopped() {
+            self.uncollected.note_failure("map", &self.name, failure);
+        }
+    }
+
     /// A failure goes out before the close, which may hang. A clean end goes out after it.
     fn close(&self, source: Source<I>, failure: Option<Error>) {
         let end = |state: &mut MapState<I, O>, how: &Error| {
@@ -273,7 +284,11 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
                 state.window.end(how);
             }
         };
-        failure.inspect(|failure| self.update(|state| end(state, failure)));
+        if let Some(failure) = &failure {
+            self.note_failure(failure);
+            self.update(|state| end(state, failure));
+        }
+        drop(failure);
         let how = source.close().err().unwrap_or(CLOSED);
         self.update(|state| {
             end(state, &how);

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::registry::current::{self, PoolId, Work};
-use crate::registry::{Listed, State, Stats, Thread, exit, threads};
+use crate::registry::{Listed, State, Stats, Thread, Uncollected, exit, threads};
 use crate::sync::hooks::Blocking;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Event, Mutex, lock};
 use crate::{Deadline, Error, Result, Status, memory};
@@ -68,7 +68,8 @@ pub(super) struct Workers {
     /// Jobs that are themselves waiting for the pool's jobs.
     excused: AtomicUsize,
     jobs_changed: Event,
-    pub(super) has_reported_failure: AtomicBool,
+    /// A start hook's failure.
+    pub(super) uncollected: Uncollected,
     pub(super) has_given_up_on_maps: AtomicBool,
 }
 
@@ -147,7 +148,10 @@ impl Workers {
             None if backlog.is_closed => Err(CLOSED),
             None => add(backlog),
         });
-        admitted.map_err(exit::deliver)
+        admitted.map_err(|refusal| match refusal.status() {
+            Status::Exhausted => refusal,
+            _ => self.uncollected.deliver(refusal),
+        })
     }
 
     pub(super) fn add_job(&self, job: impl FnOnce() -> Arc<dyn Task>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Reads a source ahead on a thread of its own: `depth` items queued, and at most one more in hand.
 //!
-//! Dropping a prefetcher stops its thread, closes its source and drops what was read ahead.
+//! Dropping a prefetcher stops its thread, closes its source and drops what was read ahead. A
+//! failure from before the stop that the consumer never got is printed.
 //!
 //! It may import `queue`, `registry`, `sync` and `os`.
 //!
@@ -203,11 +204,13 @@ impl<T> Shared<T> {
     /// A failure goes out before the close, which may hang. A clean end goes out after it.
     fn run(&self, mut source: Source<T>, started: Result<()>) {
         let _scope = WorkScope::begin(self.control.clone());
-        if let Err(failure) = started.and_then(|()| self.read_ahead(&mut source)) {
-            let _ = self.control.queue.end(&failure);
+        let queue = &self.control.queue;
+        if let Err(failure) = started.and_then(|()| self.read_ahead(&mut source))
+            && queue.end(&failure).is_ok()
+        {
+            (queue.uncollected).note_failure("prefetcher", self.listing.name(), &failure);
         }
-        let end = source.close().err().unwrap_or(CLOSED);
-        let _ = self.control.queue.end(&end);
+        let _ = queue.end(&source.close().err().unwrap_or(CLOSED));
     }
 
     fn read_ahead(&self, source: &mut Source<T>) -> Result<()> {
@@ -331,5 +334,6 @@ impl<T> Drop for Prefetch<T> {
         threads::wait_or_report(self.stop_timeout, signalled, |deadline| {
             threads::not_joined(thread, deadline)
         });
+        self.shared.control.queue.uncollected.print();
     }
 }

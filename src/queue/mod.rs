@@ -196,13 +196,15 @@ impl<T> Producer<T> {
     /// Ends the stream with a failure, which consumers get after what is queued, and from then on.
     ///
     /// The first failure is kept. If the queue was closed or cancelled before, no consumer will see
-    /// this one, and the call says so.
+    /// this one, and the call says so. If no call is ever given it, it is printed.
     pub fn fail(&self, failure: Error) -> Result<()> {
         let failure = match failure.status() {
             Status::Failed => failure,
             _ => Error::failed(failure.message()),
         };
-        match self.0.channel()?.state.end(&failure) {
+        let (state, name) = (&self.0.channel()?.state, self.0.shared.listing.name());
+        let ended = state.end(&failure);
+        match ended.inspect(|()| state.uncollected.note_failure("queue", name, &failure)) {
             Err(earlier) if earlier.status() == Status::Failed => Ok(()),
             outcome => outcome,
         }
@@ -232,8 +234,11 @@ impl<T> Clone for Producer<T> {
 
 impl<T> Drop for Producer<T> {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            let _ = self.fail(Error::fixed(Status::Failed, "a producer panicked"));
+        // The panic hook has printed this failure already.
+        if std::thread::panicking()
+            && let Ok(channel) = self.0.channel()
+        {
+            let _ = (channel.state).end(&Error::fixed(Status::Failed, "a producer panicked"));
         }
         if self.0.leave(&self.0.shared.producers) {
             let _ = self.close();
@@ -303,6 +308,7 @@ impl<T> Drop for Consumer<T> {
     fn drop(&mut self) {
         if self.0.leave(&self.0.shared.consumers) {
             self.0.shared.channel.abandon(&NO_CONSUMER);
+            self.0.shared.channel.state.uncollected.print();
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crossbeam_utils::CachePadded;
 
-use crate::registry::{Listed, State, Stats, exit};
+use crate::registry::{Listed, State, Stats, Uncollected};
 use crate::sync::{AtomicU64, AtomicUsize, Event, Mutex, lock};
 use crate::{Error, Result, Status};
 
@@ -52,6 +52,7 @@ pub(crate) struct QueueState {
     cancel_on_failure: bool,
     flags: AtomicUsize,
     reasons: Mutex<Reasons>,
+    pub(crate) uncollected: Uncollected,
     /// A put counts itself before it looks at the flags, and takes that back if it is refused.
     pub(super) produced: StripedCounter,
     pub(super) consumed: StripedCounter,
@@ -110,7 +111,7 @@ impl QueueState {
         let reason = failure.or(reasons.cancel.as_ref()).or(reasons.end.as_ref());
         let reason = reason.cloned().unwrap_or(CLOSED);
         drop(reasons);
-        exit::deliver(reason)
+        self.uncollected.deliver(reason)
     }
 
     /// Takes the failure out, as it may carry an object of the user's.

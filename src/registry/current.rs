@@ -34,6 +34,7 @@ struct Local {
     /// Innermost last: a worker that waits for its own pool runs other work meanwhile.
     work: Vec<Arc<dyn Work>>,
     worker: Option<(PoolId, usize)>,
+    has_met_cancellation: bool,
 }
 
 thread_local! {
@@ -54,6 +55,7 @@ pub(super) fn run_as(thread: Thread, body: impl FnOnce()) {
         thread,
         work: Vec::new(),
         worker: None,
+        has_met_cancellation: false,
     })));
     body();
     drop(LOCAL.with_borrow_mut(|local| local.take()));
@@ -76,7 +78,10 @@ pub(crate) struct WorkScope(());
 
 impl WorkScope {
     pub(crate) fn begin(work: Arc<dyn Work>) -> Self {
-        with(|local| local.work.push(work));
+        with(|local| {
+            local.work.push(work);
+            local.has_met_cancellation = false;
+        });
         Self(())
     }
 }
@@ -92,6 +97,15 @@ impl Drop for WorkScope {
 /// Long-running user code should ask now and then, and return early. Elsewhere it is false.
 pub fn cancelled() -> bool {
     with(|local| local.work.last().is_some_and(|work| work.is_cancelled())).unwrap_or(false)
+}
+
+/// This thread's work was given a cancellation, so its own failure would be no news.
+pub(crate) fn note_cancellation() {
+    with(|local| local.has_met_cancellation = true);
+}
+
+pub(super) fn has_met_cancellation() -> bool {
+    with(|local| local.has_met_cancellation).unwrap_or(false)
 }
 
 /// How many of a pool's jobs this thread is inside.

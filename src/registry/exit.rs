@@ -52,7 +52,7 @@ pub(crate) fn arm() {
 
 /// Called before a wait returns `Cancelled`. When a worker's `exit` is the cause, `main` must not
 /// run on to an exit of its own, which would race with that one and replace its status.
-pub(crate) fn hold_main_thread() {
+fn hold_main_thread() {
     if EXIT.get().is_by_worker.load(Ordering::SeqCst) && at_exit::is_main_thread() {
         loop {
             std::thread::park();
@@ -63,6 +63,7 @@ pub(crate) fn hold_main_thread() {
 /// `error`, for a wait to return.
 pub(crate) fn deliver(error: Error) -> Error {
     if error.status() == Status::Cancelled {
+        current::note_cancellation();
         hold_main_thread();
     }
     error

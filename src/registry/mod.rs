@@ -23,6 +23,7 @@ mod spawn;
 mod stats;
 mod stopping;
 pub(crate) mod threads;
+pub(crate) mod uncollected;
 
 pub use current::cancelled;
 pub use exit::finish_jobs;
@@ -33,5 +34,6 @@ pub use stats::{Kind, State, Stats, to_json};
 pub(crate) use stopping::cancel_pool;
 pub use stopping::{cancel_all, cancel_read_ahead, wait_for_jobs, wait_for_threads};
 pub(crate) use threads::Thread;
+pub(crate) use uncollected::Uncollected;
 
 pub use crate::sync::hooks::ThreadHooks;

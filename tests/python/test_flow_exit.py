@@ -263,3 +263,32 @@ def test_a_worker_that_calls_exit_keeps_its_status_while_main_waits(wait):
         status=4,
     )
     assert result.stderr == ""
+
+
+def test_objects_that_outlive_the_packages_modules_end_in_silence():
+    source = """
+        import io, itertools, os, sys, unhang, unhang.compat
+        looping = iter(unhang.progress(range(9), disable=True))
+        generated = unhang.compat.threaded_generator(itertools.count())
+        next(looping), next(generated)
+        pool = unhang.Pool(1)
+        os.kept = [looping, generated, pool, pool.map(str, itertools.count()), pool.submit(int)]
+        os.kept += [unhang.Queue(), unhang.compat.tqdm(disable=True)]
+        os.kept.append(unhang.progress(file=io.StringIO()))
+        os.modules = list(sys.modules.values())  # so that their globals are wiped
+    """
+    assert run_script(source).stderr == ""
+
+
+def test_a_workers_thread_local_may_hold_an_object_whose_finaliser_takes_the_gil():
+    source = """
+        import threading, unhang
+        local = threading.local()
+        def keep():
+            local.queue = unhang.Queue()  # A tensor's finaliser does the same.
+            local.queue.put(object())
+        for _ in range(20):
+            with unhang.Pool(2) as pool:
+                pool.submit(keep).result()
+    """
+    assert run_script(source, env={"PYTHONMALLOC": "debug"}).stderr == ""

@@ -370,3 +370,44 @@ def test_exit_keeps_its_status_while_daemon_threads_draw():
     result = run_python(source)
     assert result.returncode == 7
     assert re.fullmatch(r"open at exit: 0it .*\n", result.stderr)
+
+
+@pytest.mark.parametrize("file", ["open(os.devnull, 'w')", "Terminal()"])
+def test_time_does_not_grow_with_the_square_of_the_open_bars(file):
+    # This takes seconds. A visit to every bar at each call would take many minutes.
+    source = f"""
+        import io, os
+        from unhang import progress
+        class Terminal:
+            isatty = lambda self: True
+            write = len
+        file = {file}
+        bars = [progress(total=2, file=file) for _ in range(50_000)]
+        for bar in bars:
+            bar.update()
+            bar.set_description("moved")
+        for _ in range(1000):
+            progress.write("saved", file=io.StringIO())
+        for bar in bars[:1000] if isinstance(file, Terminal) else bars:
+            bar.close()
+        os._exit(0)
+    """
+    assert run_python(source, timeout=100).returncode == 0
+
+
+def test_a_descriptor_that_the_program_has_closed_is_left_alone(tmp_path):
+    source = f"""
+        import os
+        old = progress(total=2, desc="old")
+        numbers = [int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2]
+        os.closerange(3, max(numbers) + 1)
+        mine = os.open({str(tmp_path / "mine")!r}, os.O_WRONLY | os.O_CREAT)
+        for number in numbers:
+            os.dup2(mine, number)
+        old.close()
+        for number in numbers:
+            os.write(number, b".")
+        assert os.fstat(mine).st_size == len(numbers)
+        progress(total=2, desc="new").close()
+    """
+    assert stderr_of(source).startswith("new:")

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use unhang::pool::{MapOptions, Pool};
 use unhang::prefetch::{self, Prefetch, Source};
+use unhang::registry::{State, Stats};
 use unhang::{Error, Result, queue};
 
 use crate::support::*;
@@ -137,4 +138,36 @@ fn a_failure_that_nobody_waited_for_is_printed() {
             "unhang: a job of pool \"pool\" failed: disk full\n".into()
         )
     );
+}
+
+struct Broken;
+
+impl unhang::registry::ThreadHooks for Broken {
+    fn start(&self, _: usize) -> Result<()> {
+        Err(Error::failed("no device"))
+    }
+}
+
+#[test]
+fn failures_whose_owners_outlive_the_process_are_printed_once_each() {
+    let (status, printed) = in_child(|| {
+        let has_failed = |stats: Result<Stats>| stats.unwrap().state == State::Failed;
+        let pool = Pool::new(1)?;
+        let _job = pool.submit::<()>(|| Err(Error::failed("disk full")))?;
+        pool.wait(PATIENTLY)?;
+        let broken = unhang::pool::Options::new().workers(3).name("broken");
+        let broken = broken.hooks(Broken).start()?;
+        until(|| has_failed(broken.stats()));
+
+        let (_producer, consumer) = queue::bounded::<u8>(1)?;
+        consumer.cancel()?;
+        let passes_a_stop_on = prefetch::Options::new().start(consumer.into())?;
+        until(|| has_failed(passes_a_stop_on.stats()));
+        exit(0)
+    });
+    let expected = [
+        r#"unhang: a job of pool "pool" failed: disk full"#,
+        r#"unhang: pool "broken" failed, and nobody collected the error: no device"#,
+    ];
+    assert_eq!((status, printed.lines().collect()), (0, expected.to_vec()));
 }

@@ -449,3 +449,42 @@ def test_a_missing_or_old_torch_says_what_to_install(torch_module, message):
         import unhang.torch
     """)
     assert message in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.every_torch
+def test_collation_on_a_worker_sees_its_info_and_uses_no_shared_memory():
+    def imitator(samples):
+        assert get_worker_info() is not None
+        storage = samples[0]._typed_storage()._new_shared(len(samples), device=samples[0].device)
+        return torch.stack(samples, out=samples[0].new(storage))
+
+    def nested(samples):
+        return data.default_collate([sample.clone().requires_grad_() for sample in samples])
+
+    for collate in (None, imitator, nested):
+        (batch,) = DataLoader(list(torch.arange(4.0)), 4, num_workers=1, collate_fn=collate)
+        assert batch.tolist() == [0, 1, 2, 3] and not batch.is_shared()
+
+
+def test_an_error_that_the_trainer_never_got_is_printed_and_the_exit_is_otherwise_silent():
+    result = run_python("""
+        import os, sys, threading, torch, unhang.torch
+        class Shards(torch.utils.data.Dataset):
+            def __init__(self, message): self.message, self.passed = message, threading.Event()
+            def __len__(self): return 9
+            def __getitem__(self, index):
+                if index == 3: self.passed.set()
+                if index in (1, 2): raise OSError(self.message)
+                return index
+        for message in ("caught", "unseen"):
+            shards = Shards(message)
+            batches = iter(unhang.torch.DataLoader(shards, num_workers=1, prefetch_factor=4))
+            next(batches), shards.passed.wait()
+            try: message == "caught" and next(batches)
+            except OSError: pass
+        os.kept = batches, list(sys.modules.values())  # so that their globals are wiped first
+    """)
+    assert result.stderr == (
+        "unhang: nobody collected a DataLoader's error, raised by the dataset, at index 1"
+        " (batch 1): OSError: unseen\n"
+    )

@@ -4,14 +4,14 @@
 
 #include "native.h"
 
-// ---- Workers (gate.c, worker.c) ----
+// ---- Workers (callbacks.c, worker.c) ----
 // A worker has one Python thread state for life. It keeps the GIL from one callback to the next,
 // and drops it only when the library is about to make it wait. None of these needs the GIL.
 
-// Makes this thread a worker, which holds the GIL. False if the gate is closed.
+// Makes this thread a worker, which holds the GIL. False once callbacks are refused.
 bool unhang_py_attach(void);
 // Drops the GIL if this is a worker between callbacks.
-void unhang_py_rest(void);
+void unhang_py_before_wait(void);
 void unhang_py_detach(void);
 
 // Hooks that call `setup.start(index)` and `setup.stop()` on each worker. Needs the GIL. If the
@@ -26,7 +26,7 @@ extern unsigned long unhang_py_forks;
 // As PyEval_SaveThread.
 PyThreadState* unhang_py_drop_gil(void);
 // Lets a thread that has asked for the GIL have it. `last` is the caller's own, and starts as 0.
-void unhang_py_breathe(long* last);
+void unhang_py_yield_gil(long* last);
 // Called before each item is taken: gives the GIL to a worker that has been waiting for it.
 void unhang_py_offer_gil(int64_t* last_call_ns);
 
@@ -39,46 +39,46 @@ PyObject* unhang_py_stats(const unhang_stats* stats);
 // The library's handle of a _native.Pool, or NULL with a TypeError. In pool.c.
 unhang_pool* unhang_py_pool_handle(PyObject* pool);
 
-// ---- Items (shelf.c) ----
-// An object crosses the library in a parcel, which is on its owner's shelf meanwhile. That is how
-// the garbage collector sees what is queued. Whoever gets a parcel from the library unwraps it.
+// ---- Items (items.c) ----
+// An object crosses the library in an Item, which is on its owner's list meanwhile. That is how
+// the garbage collector sees what is queued. Whoever gets one from the library unwraps it.
 
-typedef struct Parcel {
-  struct Parcel *previous, *next;
+typedef struct Item {
+  struct Item *previous, *next;
   PyObject* object;
-} Parcel;
+} Item;
 
-typedef Parcel Shelf;  // the head of a ring
+typedef Item ItemList;  // the head of a ring
 
-static inline void shelf_init(Shelf* shelf) { shelf->previous = shelf->next = shelf; }
+static inline void items_init(ItemList* items) { items->previous = items->next = items; }
 
 // Steals `object`. NULL with a MemoryError.
-static inline Parcel* shelf_wrap(Shelf* shelf, PyObject* object) {
-  Parcel* parcel = PyMem_Malloc(sizeof *parcel);
-  if (!parcel) {
+static inline Item* items_wrap(ItemList* items, PyObject* object) {
+  Item* item = PyMem_Malloc(sizeof *item);
+  if (!item) {
     Py_DECREF(object);
     PyErr_NoMemory();
     return NULL;
   }
-  *parcel = (Parcel){shelf->previous, shelf, object};
-  parcel->previous->next = shelf->previous = parcel;
-  return parcel;
+  *item = (Item){items->previous, items, object};
+  item->previous->next = items->previous = item;
+  return item;
 }
 
-// Frees the parcel, and returns its reference.
-static inline PyObject* shelf_unwrap(Parcel* parcel) {
-  PyObject* object = parcel->object;
-  parcel->previous->next = parcel->next;
-  parcel->next->previous = parcel->previous;
-  PyMem_Free(parcel);
+// Frees the item, and returns its reference.
+static inline PyObject* item_unwrap(Item* item) {
+  PyObject* object = item->object;
+  item->previous->next = item->next;
+  item->next->previous = item->previous;
+  PyMem_Free(item);
   return object;
 }
 
-int shelf_traverse(Shelf* shelf, visitproc visit, void* arg);
-// Drops the objects. Their parcels, which the library still has, hold None from then on.
-void shelf_clear(Shelf* shelf);
-// An unhang_release_fn for parcels. Any thread, no GIL needed.
-void shelf_release(void* parcel, void* context);
+int items_traverse(ItemList* items, visitproc visit, void* arg);
+// Drops the objects. Their items, which the library still has, hold None from then on.
+void items_clear(ItemList* items);
+// An unhang_release_fn for items. Any thread, no GIL needed.
+void item_release(void* item, void* context);
 
 // ---- A stream's work (work.c) ----
 
@@ -92,7 +92,7 @@ typedef struct {
   PyObject* context;    // the creator's context variables
   PyObject* runners;    // a list of the idle `run` methods of copies of `context`
   PyObject* errors;     // a list that keeps alive the exceptions which the library carries
-  Shelf shelf;
+  ItemList items;
   long holders;
 } Work;
 

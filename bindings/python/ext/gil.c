@@ -38,7 +38,7 @@ PyThreadState* unhang_py_drop_gil(void) {
 
 // A source written in C never passes through the interpreter's loop, which is where a request for
 // the GIL is answered. So go through it once for each tick of the coarse clock.
-void unhang_py_breathe(long* last) {
+void unhang_py_yield_gil(long* last) {
   accept_offer();
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);

@@ -78,7 +78,7 @@ static bool try_with_gil(PyObject* hooks, int64_t patience_ms) {
 }
 
 void unhang_py_print_stacks(int32_t exiting, void* hooks) {
-  bool shutting_down = unhang_py_gate_is_closed();
+  bool shutting_down = unhang_py_refuses_callbacks();
   if (!shutting_down && try_with_gil(hooks, exiting ? EXIT_PATIENCE_MS : REPORT_PATIENCE_MS)) {
     return;
   }

@@ -8,7 +8,9 @@
 // its file is in this folder.
 #define PARTS(X) \
   X(errors)      \
-  X(gate) X(gil) X(registry) X(queue) X(stream) X(pool) X(rank) X(progress) X(once) X(guard) X(feed)
+  X(callbacks)   \
+  X(uncollected) \
+  X(gil) X(registry) X(queue) X(stream) X(pool) X(rank) X(progress) X(once) X(guard) X(feed)
 #define DECLARE(part) __attribute__((weak)) int unhang_py_add_##part(PyObject* module);
 #define LIST(part) unhang_py_add_##part,
 PARTS(DECLARE)

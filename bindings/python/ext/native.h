@@ -25,21 +25,22 @@
 // For a PyMethodDef whose function is not a plain PyCFunction.
 #define UNHANG_PY_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-// ---- The gate (gate.c): how a callback from the library gets into Python ----
+// ---- Callbacks (callbacks.c): how the library gets into Python ----
 //
 //   unhang_py_visit visit;
 //   if (!unhang_py_enter(&visit)) return unhang_py_too_late();
 //   ... use Python ...
 //   unhang_py_leave(&visit);
 //
-// Any thread may enter, with or without the GIL, and visits nest. The gate closes after the last
-// atexit handler (_exit.py has the order). From then on it admits only threads that Python still
+// Any thread may enter, with or without the GIL, and visits nest. After the last atexit handler
+// (_exit.py has the order) callbacks are refused, except on threads that Python still
 // runs, and whoever is refused must touch no object: it leaks what it would have released. A thread
 // that is inside when the interpreter ends is parked for ever, so it never unwinds through Rust.
 
 typedef struct {
   PyGILState_STATE state;
   bool keeps_gil;
+  bool owns_thread_state;
 } unhang_py_visit;
 
 bool unhang_py_enter(unhang_py_visit* visit);
@@ -47,7 +48,7 @@ void unhang_py_leave(unhang_py_visit* visit);
 // The failure for a callback that was refused. Needs no GIL.
 unhang_status unhang_py_too_late(void);
 // Needs no GIL. Once it is true, a destructor must not wait for a worker.
-bool unhang_py_gate_is_closed(void);
+bool unhang_py_refuses_callbacks(void);
 // A context's release function: drops one reference to a PyObject. Any thread, no GIL needed.
 void unhang_py_release(void* object);
 

@@ -26,7 +26,7 @@ static PyObject* run_exclusively(PyObject* module, PyObject* arguments) {
   Request request = {PyBytes_AsString(key), NULL};
   unhang_status status = begin(&request, 0);
   if (status == UNHANG_TIMEOUT) {
-    int64_t timeout_ms = unhang_py_gate_is_closed() ? WAIT_AT_EXIT_MS : UNHANG_FOREVER;
+    int64_t timeout_ms = unhang_py_refuses_callbacks() ? WAIT_AT_EXIT_MS : UNHANG_FOREVER;
     status = unhang_py_wait(begin, &request, timeout_ms);
   }
   PyObject* result = status == UNHANG_OK ? PyObject_CallNoArgs(callable) : unhang_py_raise(status);

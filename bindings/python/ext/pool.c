@@ -62,7 +62,7 @@ static unhang_status run_job(void* job) {
 static void release_job(void* job) { call_job(job, "release", true); }
 
 static PyObject* pool_submit(Pool* self, PyObject* job) {
-  if (unhang_py_gate_is_closed()) {
+  if (unhang_py_refuses_callbacks()) {
     return unhang_py_raise_named("Closed",
                                  "cannot schedule new futures after interpreter shutdown");
   }

@@ -9,7 +9,7 @@ typedef struct {
   PyObject ob_base;
   unhang_producer* producer;
   unhang_consumer* consumer;
-  Shelf shelf;
+  ItemList items;
   Py_ssize_t unfinished_tasks;
   PyObject* joiners;  // a list of locks to release when no task is unfinished, or NULL
   PyObject* failure;  // keeps alive the exception that the library carries
@@ -55,7 +55,7 @@ static PyObject* refuse(unhang_status status, PyObject* timeout_error) {
 }
 
 static inline PyObject* put(Queue* self, PyObject* object, int64_t timeout_ms) {
-  Transfer transfer = {self, shelf_wrap(&self->shelf, Py_NewRef(object))};
+  Transfer transfer = {self, items_wrap(&self->items, Py_NewRef(object))};
   if (!transfer.item) return NULL;
   // Counted first: a consumer may be done with the item before this thread has the GIL again.
   self->unfinished_tasks++;
@@ -64,7 +64,7 @@ static inline PyObject* put(Queue* self, PyObject* object, int64_t timeout_ms) {
     status = unhang_py_wait(try_put, &transfer, timeout_ms);
   }
   if (status == UNHANG_OK) Py_RETURN_NONE;
-  Py_DECREF(shelf_unwrap(transfer.item));
+  Py_DECREF(item_unwrap(transfer.item));
   refuse(status, full_error);
   finish_task(self);
   return NULL;
@@ -79,7 +79,7 @@ static inline unhang_status take(Transfer* transfer, int64_t timeout_ms) {
 static inline PyObject* get(Queue* self, int64_t timeout_ms) {
   Transfer transfer = {self, NULL};
   unhang_status status = take(&transfer, timeout_ms);
-  return status == UNHANG_OK ? shelf_unwrap(transfer.item) : refuse(status, empty_error);
+  return status == UNHANG_OK ? item_unwrap(transfer.item) : refuse(status, empty_error);
 }
 
 // Sorts the arguments of put(item, block, timeout), or of get(block, timeout) when `item` is NULL.
@@ -142,7 +142,7 @@ static PyObject* queue_get_nowait(Queue* self, PyObject* unused) { return get(se
 static PyObject* queue_next_or(Queue* self, PyObject* end) {
   Transfer transfer = {self, NULL};
   unhang_status status = take(&transfer, UNHANG_FOREVER);
-  if (status == UNHANG_OK) return shelf_unwrap(transfer.item);
+  if (status == UNHANG_OK) return item_unwrap(transfer.item);
   return status == UNHANG_CLOSED ? Py_NewRef(end) : unhang_py_raise(status);
 }
 
@@ -212,7 +212,7 @@ static PyObject* queue_open(Queue* self, PyObject* args) {
   const unhang_queue_options options = {
       .size = sizeof options,
       .capacity = capacity > 0 ? (size_t)capacity : SIZE_MAX,
-      .release = shelf_release,
+      .release = item_release,
       .name = name,
       .flags = UNHANG_QUEUE_SHARES_A_LOCK | (cancel_on_failure ? UNHANG_CANCEL_ON_FAILURE : 0)};
   self->forks = unhang_py_forks;
@@ -228,14 +228,14 @@ static PyObject* queue_new(PyTypeObject* type, PyObject* args, PyObject* keyword
     if (!empty_error) return NULL;
   }
   Queue* self = (Queue*)PyType_GenericAlloc(type, 0);
-  if (self) shelf_init(&self->shelf);
+  if (self) items_init(&self->items);
   return (PyObject*)self;
 }
 
 static int queue_traverse(Queue* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE((PyObject*)self));
   Py_VISIT(self->failure);
-  return self->forks == unhang_py_forks ? shelf_traverse(&self->shelf, visit, arg) : 0;
+  return self->forks == unhang_py_forks ? items_traverse(&self->items, visit, arg) : 0;
 }
 
 static int queue_clear(Queue* self) {
@@ -250,7 +250,7 @@ static int queue_clear(Queue* self) {
   if (visits) unhang_py_leave(&visit);
   unhang_producer_free(producer);
   // A forked child must not finalise the parent's items.
-  if (self->forks == unhang_py_forks) shelf_clear(&self->shelf);
+  if (self->forks == unhang_py_forks) items_clear(&self->items);
   Py_CLEAR(self->failure);
   Py_CLEAR(self->joiners);
   return 0;

@@ -72,7 +72,7 @@ static void leave(Stream* self) {
 
 static bool can_wait(Stream* self) {
   return self->forks == unhang_py_forks && unhang_py_running_work != self->work &&
-         !unhang_py_gate_is_closed();
+         !unhang_py_refuses_callbacks();
 }
 
 static void stop_briefly(Stream* self, bool cancels) {
@@ -135,7 +135,7 @@ static PyObject* take(Stream* self, int64_t timeout_ms) {
     self->last_call_ns = unhang_py_now_ns();
   }
   if (status == UNHANG_OK) {
-    PyObject* object = shelf_unwrap(next.item);
+    PyObject* object = item_unwrap(next.item);
     leave(self);
     return object;
   }
@@ -251,7 +251,7 @@ static unhang_status start(Stream* self, Work* work, const Plan* plan) {
   }
   const unhang_map_options options = {.size = sizeof options,
                                       .apply = work_apply,
-                                      .release = shelf_release,
+                                      .release = item_release,
                                       .context = work,
                                       .release_context = work_release,
                                       .in_flight = plan->limit,

@@ -32,7 +32,7 @@ unhang_status unhang_py_wait(unhang_py_attempt attempt, void* argument, int64_t 
 void unhang_py_wait_briefly(unhang_py_attempt attempt, void* argument) {
   // Dropping many stuck workers must not cost a wait for each.
   static int64_t patient_again_at;
-  if (unhang_py_gate_is_closed()) return;
+  if (unhang_py_refuses_callbacks()) return;
   const bool is_patient = unhang_py_now_ns() >= patient_again_at;
   PyThreadState* state = unhang_py_drop_gil();
   unhang_status status = attempt(argument, is_patient ? BRIEF_MS : 1);

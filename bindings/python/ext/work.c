@@ -21,7 +21,7 @@ Work* work_new(PyObject* source, PyObject* close, PyObject* interrupt, PyObject*
                  .runners = PyList_New(0),
                  .errors = PyList_New(0),
                  .holders = 1};
-  shelf_init(&work->shelf);
+  items_init(&work->items);
   if (work->runners && work->errors) return work;
   work_release(work);
   return NULL;
@@ -41,7 +41,7 @@ void work_release(void* context) {
   unhang_py_visit visit;
   if (!unhang_py_enter(&visit)) return;
   if (--work->holders == 0) {
-    shelf_clear(&work->shelf);
+    items_clear(&work->items);
     REFERENCES(Py_CLEAR);
     PyMem_Free(work);
   }
@@ -50,7 +50,7 @@ void work_release(void* context) {
 
 int work_traverse(Work* work, visitproc visit, void* arg) {
   REFERENCES(Py_VISIT);
-  return shelf_traverse(&work->shelf, visit, arg);
+  return items_traverse(&work->items, visit, arg);
 }
 
 // A StopIteration that reached the consumer's loop would pass for the end of the data.
@@ -63,18 +63,29 @@ static PyObject* take_error(void) {
   return wrapper;
 }
 
+// Nobody needs to be told of such an error, which UNHANG_CANCELLED says to the library.
+static bool follows_a_stop(PyObject* error) {
+  PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), "unhang._exit");
+  PyObject* answer = module ? PyObject_CallMethod(module, "follows_a_stop", "(O)", error) : NULL;
+  const bool follows = answer == Py_True;
+  Py_XDECREF(answer);
+  PyErr_Clear();
+  return follows;
+}
+
 // Hands the library `object`, or else the pending exception.
 static unhang_status deliver(Work* work, PyObject* object, void** item) {
-  if (object && (*item = shelf_wrap(&work->shelf, object))) return UNHANG_OK;
+  if (object && (*item = items_wrap(&work->items, object))) return UNHANG_OK;
   PyObject* error = take_error();
   if (PyList_Append(work->errors, error) < 0) {
     PyErr_Clear();
     unhang_py_restore_exception(error);
     return unhang_py_fail();
   }
+  const bool is_a_stop = follows_a_stop(error);
   unhang_status status = unhang_py_fail_borrowed(error);
   Py_DECREF(error);
-  return status;
+  return is_a_stop ? UNHANG_CANCELLED : status;
 }
 
 static unhang_status next_item(void** item, void* context) {
@@ -129,7 +140,7 @@ unhang_source work_source(Work* work) {
                          .next = next_item,
                          .interrupt = work->interrupt == Py_None ? NULL : interrupt_source,
                          .close = close_source,
-                         .release = shelf_release,
+                         .release = item_release,
                          .context = work,
                          .release_context = work_release};
 }
@@ -156,11 +167,11 @@ static PyObject* call_in_context(Work* work, PyObject* function, PyObject* input
   return output;
 }
 
-unhang_status work_apply(void* parcel, void** item, void* context) {
+unhang_status work_apply(void* given, void** item, void* context) {
   Work* work = context;
   unhang_py_visit visit;
   if (!unhang_py_enter(&visit)) return unhang_py_too_late();
-  PyObject* input = shelf_unwrap(parcel);
+  PyObject* input = item_unwrap(given);
   PyObject* function = Py_NewRef(work->function);
   Work* outer = unhang_py_running_work;
   unhang_py_running_work = work;

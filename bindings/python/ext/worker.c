@@ -20,9 +20,11 @@ static unhang_status start(size_t index, void* context) {
   PyObject* result = PyObject_CallMethod(hooks->setup, "start", "n", (Py_ssize_t)index);
   // The library gets the message alone: it would hide the exception from the collector.
   PyObject* message = result && result != Py_None ? unhang_py_utf8(result) : NULL;
-  unhang_status status = PyErr_Occurred() ? unhang_py_fail()
-                         : message        ? unhang_set_error(PyBytes_AsString(message))
-                                          : UNHANG_OK;
+  unhang_status status = PyErr_Occurred() ? unhang_py_fail() : UNHANG_OK;
+  if (message) {
+    unhang_set_error(PyBytes_AsString(message));
+    status = UNHANG_CANCELLED;  // `setup` has noted the failure, so the library must not.
+  }
   Py_XDECREF(message);
   Py_XDECREF(result);
   unhang_py_leave(&visit);
@@ -41,7 +43,7 @@ static void stop(size_t index, void* context) {
   unhang_py_detach();
 }
 
-static void before_wait(void* context) { unhang_py_rest(); }
+static void before_wait(void* context) { unhang_py_before_wait(); }
 
 static void release(void* context) {
   Hooks* hooks = context;
@@ -50,7 +52,7 @@ static void release(void* context) {
 }
 
 bool unhang_py_thread_hooks(PyObject* setup, unhang_thread_hooks* out) {
-  if (unhang_py_gate_is_closed()) {
+  if (unhang_py_refuses_callbacks()) {
     unhang_py_raise_named("Closed", "cannot start a worker thread: Python is shutting down");
     return false;
   }

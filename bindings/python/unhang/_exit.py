@@ -5,8 +5,8 @@
 2. unhang's atexit handler, which runs after those registered later than `import unhang`: jobs are
    finished again, then the callbacks given to `after_jobs` run.
 3. After the very last atexit handler: jobs are finished again, read-ahead is cancelled, its threads
-   get one shared deadline, the jobs that they submitted are finished, and the gate into Python
-   closes (ext/native.h).
+   get one shared deadline, the jobs that they submitted are finished, and callbacks into Python
+   are refused (ext/native.h).
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ import sys
 import time
 
 from unhang import _native
-from unhang._errors import Closed
+from unhang._errors import Cancelled, Closed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,8 +63,8 @@ def finish_jobs_with_threads() -> None:
         calls.insert(0, _finish_jobs_first)
 
 
-class Ticket:
-    """A job's admission. What the job starts sees it through `current_ticket`."""
+class Admission:
+    """A job's right to run. What the job starts sees it through `current_admission`."""
 
     __slots__ = ("is_done", "is_last")
 
@@ -75,7 +75,7 @@ class Ticket:
             return
         import threading
 
-        thread, parent = threading.current_thread(), current_ticket.get()
+        thread, parent = threading.current_thread(), current_admission.get()
         if not hasattr(thread, WORKER_MARK):
             is_refused = thread.daemon
         elif parent is None or parent.is_done:
@@ -86,7 +86,7 @@ class Ticket:
             raise Closed("cannot schedule new futures after interpreter shutdown")
 
 
-current_ticket = contextvars.ContextVar[Ticket | None]("unhang_ticket", default=None)
+current_admission = contextvars.ContextVar[Admission | None]("unhang_admission", default=None)
 
 
 def _other_threads_go_on() -> bool:
@@ -96,6 +96,12 @@ def _other_threads_go_on() -> bool:
         not (thread.daemon or hasattr(thread, WORKER_MARK) or thread is threading.main_thread())
         for thread in threading.enumerate()
     )
+
+
+def follows_a_stop(error: BaseException) -> bool:
+    """Whether read-ahead failed only as an earlier stage, or the script itself, had ended."""
+    has_ended = getattr(sys.modules.get("threading"), "_SHUTTING_DOWN", _has_begun)
+    return isinstance(error, Closed | Cancelled) or (has_ended and not _other_threads_go_on())
 
 
 def _finish_jobs_unless_interrupted(wait: Callable[[], None]) -> None:
@@ -165,13 +171,13 @@ def _stop_workers() -> None:
     try:
         _finish_jobs()
         _stop_read_ahead()
-        while not _was_interrupted and not _native.close_gate():
+        while not _was_interrupted and not _native.refuse_callbacks():
             _finish_jobs()
     finally:
-        while not _native.gate_is_closed():  # Ctrl-C has given the jobs up.
+        while not _native.refuses_callbacks():  # Ctrl-C has given the jobs up.
             _keep_readers_open()
             _native.cancel_all()
-            _native.close_gate()
+            _native.refuse_callbacks()
 
 
 def _start_afresh() -> None:

@@ -73,6 +73,8 @@ impl Output {
 
     /// The last output of a process that is about to be ended.
     pub fn close(&self, flush: Option<Flush>, print_stacks: Option<PrintStacks>) {
+        self.printer
+            .push(crate::registry::uncollected::print_uncollected);
         self.filer.push(move || {
             process::flush_stdio();
             flush.inspect(|flush| flush());

@@ -19,7 +19,11 @@ ORDERINGS = [
     "copy_waits_for_every_consumer_stream",
     "worker_waits_for_the_copy",
 ]
-WARNINGS = {"holding_every_slot_is_explained": 'feed "greedy" can give no batch'}
+WARNINGS = {
+    "a_cycle_through_the_failure_is_collected": "nobody collected the error",
+    "holding_every_slot_is_explained": 'feed "greedy" can give no batch',
+    "only_a_failure_that_nobody_got_is_printed": 'feed "unread" failed, and nobody collected',
+}
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 from unhang import _arguments, _exit, _native
 from unhang._census import Stats
 from unhang._errors import Closed, Error
+from unhang._flow import jobs
 from unhang._flow import map as _map
 from unhang._flow.jobs import Job, Workers
 from unhang._flow.stream import Stream
@@ -75,7 +76,7 @@ class Pool(Executor):
         """Runs `fn(*args, **kwargs)` on a worker, with a copy of the caller's context variables."""
         _arguments.function(fn, "fn")
         handle = self._usable()
-        future: Future[T] = Future()
+        future: jobs.Future[T] = jobs.Future()
         job = Job(future, functools.partial(fn, *args, **kwargs), self._workers)
         self._workers.unstarted.add(future)
         try:

@@ -10,6 +10,7 @@ TESTED = {
     "safetensors": "0.8",
     "lightning": "2.6",
     "lightning_fabric": "2.6",
+    "pytorch_lightning": "2.6",
     "python": "3.10, 3.11 and 3.14",
 }
 
@@ -157,4 +158,40 @@ DYNAMO_SKIP = Patch(
     "adds unhang's wrappers to the code that torch.compile does not trace",
     "compiled code that calls a wrapped function gets a warning",
     "import_name",
+)
+
+# ---- unhang.torch.DataLoader ----
+
+_PER_THREAD = "answers on a worker thread as it would in a worker process"
+_SHARES_MEMORY = "workers put their batches in shared memory, which is slower"
+_RESUMES = "moves a loader that was saved at an epoch's last batch on to the next epoch"
+_EMPTY_EPOCH = "a resume from the end of an epoch starts with an empty one"
+_LOAD_STATES = "utilities.combined_loader:CombinedLoader._load_state_dicts"
+
+WORKER_INFO = Patch(
+    "torch.utils.data._utils.worker:get_worker_info",
+    _PER_THREAD,
+    "each worker reads all of an iterable dataset",
+)
+INITIAL_SEED = Patch("torch.random:initial_seed", _PER_THREAD, "all workers see one seed")
+THREAD_START = Patch(
+    "threading:Thread.start",
+    "gives a thread that an iterable dataset starts the answers of its worker",
+    "such a thread takes itself for the trainer",
+    "self",
+)
+COLLATE_TENSORS = Patch(
+    "torch.utils.data._utils.collate:default_collate_fn_map",
+    "stacks tensors on a worker thread as on the trainer's",
+    _SHARES_MEMORY,
+)
+NEW_SHARED = Patch(
+    "torch.storage:UntypedStorage._new_shared",
+    "gives a worker thread private memory for its batch",
+    _SHARES_MEMORY,
+    "size",
+)
+LIGHTNING_RESUME = Patch(f"lightning.pytorch.{_LOAD_STATES}", _RESUMES, _EMPTY_EPOCH, "self")
+PYTORCH_LIGHTNING_RESUME = Patch(
+    f"pytorch_lightning.{_LOAD_STATES}", _RESUMES, _EMPTY_EPOCH, "self"
 )

@@ -33,7 +33,8 @@ _SHOW = {
     "none": _native.SHOW_NEVER,
 }
 
-_shown: dict[int, weakref.ref[progress[Any]]] = {}
+# The open bars that this rank draws, by their `Output.capture` and then by their id.
+_shown: dict[int, dict[int, weakref.ref[progress[Any]]]] = {}
 
 
 class progress(_native.Bar, Generic[_T]):
@@ -49,6 +50,8 @@ class progress(_native.Bar, Generic[_T]):
     _output: Output | None = None
     _is_open = False
     _raises_after_fork = True
+    # A finalizer may run when this module's globals are gone.
+    _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(
         self,
@@ -131,7 +134,7 @@ class progress(_native.Bar, Generic[_T]):
         self.disable = not self._is_shown()
         if not self.disable:
             self._output = output
-            _shown[id(self)] = weakref.ref(self)
+            _shown.setdefault(output.capture, {})[id(self)] = weakref.ref(self)
             output.flush()
         if isinstance(postfix, Mapping):
             self.set_postfix(postfix)
@@ -229,12 +232,20 @@ class progress(_native.Bar, Generic[_T]):
         if self._is_open:
             self._is_open = False
             # A forked child has an empty list, and must not flush what its parent has buffered.
-            output = self._output if _shown.pop(id(self), None) else None
+            output = self._output if not self._is_finalizing() and self._unlist() else None
             if output is not None:
                 output.flush()
             self._close()
             if output is not None:
                 self._deliver()
+
+    def _unlist(self) -> bool:
+        capture = 0 if self._output is None else self._output.capture
+        bars = _shown.get(capture, {})
+        was_listed = bars.pop(id(self), None) is not None
+        if not bars:
+            _shown.pop(capture, None)
+        return was_listed
 
     @classmethod
     def write(cls, s: object, file: Any = None, end: str = "\n", nolock: bool = False) -> None:
@@ -250,14 +261,14 @@ class progress(_native.Bar, Generic[_T]):
         """Takes the bars off the screen while the block prints."""
         try:
             _native.pause_bars()
-            _for_each_shown(progress._deliver)
+            _deliver_to_each_output()
             yield
             stream = sys.stdout if file is None else file
             if _shown and hasattr(stream, "flush"):
                 stream.flush()
         finally:
             _native.resume_bars()
-            _for_each_shown(progress._deliver)
+            _deliver_to_each_output()
 
     def __iter__(self) -> Iterator[_T]:
         return self._iterate(self._source())
@@ -319,10 +330,20 @@ class progress(_native.Bar, Generic[_T]):
                 output.write(text)
 
 
-def _for_each_shown(action: Callable[[progress[Any]], None]) -> None:
-    for reference in reversed(_shown.copy().values()):
-        if (bar := reference()) is not None:
-            action(bar)
+def _deliver_to_each_output() -> None:
+    """Any one bar fetches the text of all that share its output."""
+    for bars in _shown.copy().values():
+        # Another thread may open or close one meanwhile, and then delivers the text itself.
+        with contextlib.suppress(RuntimeError, StopIteration):
+            if (bar := next(reversed(bars.values()))()) is not None:
+                bar._deliver()
+
+
+def _close_all() -> None:
+    for bars in _shown.copy().values():
+        for reference in reversed(bars.copy().values()):
+            if (bar := reference()) is not None:
+                bar.close()
 
 
 def _text(given: object) -> str:
@@ -396,5 +417,5 @@ def _rank_numbers(given: Rank | int | None) -> tuple[int, int, int]:
 
 
 progress._own_update()
-atexit.register(_for_each_shown, progress.close)
+atexit.register(_close_all)
 os.register_at_fork(after_in_child=_shown.clear)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from unhang import _arguments
+from unhang._errors import Cancelled
 from unhang._flow.stream import Stream, prefetch
 
 _END_OF_EPOCH = object()
+
+
+class _NotAskedFor(Cancelled):
+    """Carries the error of an epoch that no loop has begun, so that it is never printed."""
 
 
 class AsyncDataLoaderMixin:
@@ -34,6 +40,8 @@ class AsyncDataLoaderMixin:
         )
         self.debug_data_loader = debug_data_loader
         self.__stream: Stream[Any] | None = None
+        self.__epochs_ended = 0
+        self.__latest_begun = 0
         super().__init__(*args, **kwargs)
 
     def __iter__(self) -> Iterator[Any]:
@@ -52,14 +60,27 @@ class AsyncDataLoaderMixin:
                 self.__all_epochs(), self.async_loader_queue_size, name=type(self).__name__
             )
             self.__debug(f"reading up to {self.async_loader_queue_size} batches ahead")
-        for batch in self.__stream:
-            if batch is _END_OF_EPOCH:
-                return
-            yield batch
+        self.__latest_begun = self.__epochs_ended
+        try:
+            for batch in self.__stream:
+                if batch is _END_OF_EPOCH:
+                    self.__epochs_ended += 1
+                    return
+                yield batch
+        except _NotAskedFor as carrier:
+            error = carrier.args[0]
+        else:
+            return
+        raise error
 
     def __all_epochs(self) -> Iterator[Any]:
-        while True:
-            yield from self._iterate()
+        for epoch in itertools.count():
+            try:
+                yield from self._iterate()
+            except Exception as error:
+                if epoch > self.__latest_begun:
+                    raise _NotAskedFor(error) from None
+                raise
             yield _END_OF_EPOCH
 
     def __debug(self, message: str) -> None:

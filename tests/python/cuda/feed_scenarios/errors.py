@@ -13,19 +13,12 @@ def bad_arguments_are_named():
     raises(ValueError, "CUDA_ERROR_INVALID_DEVICE", Feed, -1, SIZE)
     for device in ("cuda", "cpu", None, 1.5, True, 2**40):
         raises(ValueError, f"device is {device!r}", Feed, device, SIZE)
-    for size in (0, -1, 2**62, 2**70):
-        raises(
-            ValueError, f"slot_bytes is {size}" if size == 2**62 else f"not {size}", Feed, 0, size
-        )
-    for slots in (0, -1, 5000):
-        raises(
-            ValueError,
-            f"slots is {slots}" if slots > 0 else f"not {slots}",
-            Feed,
-            0,
-            SIZE,
-            slots=slots,
-        )
+    for size in (0, -1, 2**70):
+        raises(ValueError, "slot_bytes must be", Feed, 0, size)
+    raises(ValueError, f"slot_bytes is {2**62}", Feed, 0, 2**62)
+    for slots in (0, -1):
+        raises(ValueError, f"slots must be 1 or more, not {slots}", Feed, 0, SIZE, slots=slots)
+    raises(ValueError, "slots is 5000", Feed, 0, SIZE, slots=5000)
     raises(unhang.Exhausted, "CUDA_ERROR_OUT_OF_MEMORY", Feed, 0, 2**50)
 
     feed = Feed(0, SIZE)
@@ -90,3 +83,12 @@ def a_sticky_error_reaches_everyone():
     assert listing().state == "failed"
     raises(unhang.Error, "CUDA_ERROR_ILLEGAL_ADDRESS", batch.address)
     raises(unhang.Error, "CUDA_ERROR_ILLEGAL_ADDRESS", Feed, 0, SIZE)
+
+
+@scenario
+def only_a_failure_that_nobody_got_is_printed():
+    for name in ("read", "unread"):
+        with Feed(0, SIZE, name=name) as feed:
+            feed.fail(OSError("disk full"))
+            if name == "read":
+                raises(OSError, "disk full", feed.next)

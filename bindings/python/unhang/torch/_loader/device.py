@@ -25,7 +25,8 @@ import unhang
 import unhang.cuda
 
 from .collate import Rows, is_plain
-from .crew import NAME
+from .worker_group import NAME
+from .worker_info import stack_as_the_trainer
 
 _ALIGNMENT = 256
 _SPARE_SLOTS = 2  # for batches whose copy out of the slot is still queued on the trainer's stream
@@ -75,7 +76,7 @@ def _stack_later(samples: Any, *, collate_fn_map: Any) -> Any:
     # Shapes are left to `torch.stack`, which checks them without the GIL.
     alike = is_plain(first) and set(map(type, samples)) == {torch.Tensor}
     if not alike or set(map(_TRAITS, samples)) != {_TRAITS(first)}:
-        return stock.collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
+        return stack_as_the_trainer(stock.collate_tensor_fn, samples, collate_fn_map=collate_fn_map)
     fill = functools.partial(torch.stack, samples)
     return _Field(fill, first.dtype, (len(samples), *first.shape))
 

@@ -9,9 +9,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import unhang
+from unhang import _exit
+from unhang._errors import describe
+from unhang._native import Uncollected
 
 from .collate import rows_of
 from .turns import Turns
@@ -40,6 +43,13 @@ class Failure:
             note.__cause__ = error.__cause__ or (None if hidden else error.__context__)
             BaseException.__setattr__(error, "__cause__", note)
         self._errors = [error]
+        self._summary = f"nobody collected a DataLoader's error, raised {where}"
+
+    def noted(self, uncollected: Uncollected) -> Failure:
+        """Has it printed if the trainer gets no error from this pass. A stop may have caused it."""
+        if not (unhang.cancelled() or _exit.follows_a_stop(self._errors[0])):
+            uncollected.note(f"{self._summary}: {describe(self._errors[0])}")
+        return self
 
     def throw(self) -> NoReturn:
         # Held by no frame, the error forms no cycle that would keep the threads alive.
@@ -53,11 +63,12 @@ def _shown(index: Any) -> str:
 
 
 def indexed_fetcher(
-    key: tuple[int, int], batched: bool, pack: Pack, workers: int
+    key: tuple[int, int], loader: DataLoader[Any], pack: Pack, uncollected: Uncollected
 ) -> Callable[[tuple[int, Any]], tuple[int, Any]]:
     """A function from (batch number, indices) to (batch number, batch or Failure)."""
 
-    turns = Turns() if workers > 1 else None
+    batched = loader.batch_sampler is not None
+    turns = Turns() if loader.num_workers > 1 else None
 
     def fetch(task: tuple[int, Any]) -> tuple[int, Any]:
         number, indices = task
@@ -88,7 +99,8 @@ def indexed_fetcher(
         except BaseException as error:
             if worker.info is None and isinstance(error, KeyboardInterrupt):
                 raise
-            return number, Failure(error, f"by {culprit} {_shown(worker.index)} (batch {number})")
+            where = f"by {culprit} {_shown(worker.index)} (batch {number})"
+            return number, Failure(error, where).noted(uncollected)
 
     return fetch
 
@@ -117,14 +129,15 @@ class Reader:
         self,
         worker: Worker,
         name: tuple[int, int],
-        batch_size: int | None,
-        drop_last: bool,
+        loader: DataLoader[Any],
         pack: Pack,
+        uncollected: Uncollected,
     ) -> None:
         self.worker = worker
         self._name = name  # the rank, and the worker's id
-        self._batch_size = batch_size
-        self._drop_last = drop_last
+        self._batch_size = loader.batch_size
+        self._drop_last = loader.drop_last
+        self._uncollected = uncollected
         self._pack = pack
         self._samples: Iterator[Any] = iter(())
         self._first: list[Any] = []
@@ -205,4 +218,5 @@ class Reader:
     def _failed(self, error: BaseException, culprit: str) -> Failure:
         if self.worker.info is None and isinstance(error, KeyboardInterrupt):
             raise error
-        return Failure(error, f"by {culprit} at sample {self._taken} of worker {self._name[1]}")
+        where = f"by {culprit} at sample {self._taken} of worker {self._name[1]}"
+        return Failure(error, where).noted(self._uncollected)

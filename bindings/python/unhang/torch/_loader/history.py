@@ -46,14 +46,14 @@ def _distributed_sampler(loader: Any) -> object | None:
 
 def _persistent_workers(loader: Any, position: Position | None) -> list[Start]:
     """Their generators move on from epoch to epoch, which new workers' would not."""
-    crew = loader._crew
-    if crew is None or not isinstance(loader.dataset, IterableDataset):
+    group = loader._worker_group
+    if group is None or not isinstance(loader.dataset, IterableDataset):
         return []
     if position is not None and position.shares and position.consumed != _length(loader):
         return []  # in mid-epoch, the shares say where they began
     return [
-        Start(stream.states if crew.draws_globally else {}, read_own(worker.owners()))
-        for worker, stream in zip(crew.workers, crew.streams, strict=True)
+        Start(stream.states if group.draws_globally else {}, read_own(worker.owners()))
+        for worker, stream in zip(group.workers, group.streams, strict=True)
     ]
 
 
@@ -131,7 +131,7 @@ class History:
         saved.workers = _persistent_workers(loader, position)
         return encode(saved)
 
-    def load(self, loader: Any, state: Any, strict: bool, skip_spent_epoch: bool) -> None:
+    def load(self, loader: Any, state: Any, strict: bool) -> None:
         saved = decode(state)
         check_fits(saved, _layout(loader))
         if saved.rank != self.rank():
@@ -142,8 +142,11 @@ class History:
                     "takes only the epoch and the counts from it: save one for each rank",
                     stacklevel=3,
                 )
-        position = saved.position
-        if skip_spent_epoch and position is not None and position.consumed == _length(loader):
-            saved.epoch, saved.position = saved.epoch + 1, None
         write_own(generator_owners(loader), saved.now.own)
         self.loaded, self._strict = saved, strict
+
+    def skip_spent_epoch(self, loader: Any) -> None:
+        """Moves a loaded state that has no batch left in its epoch to the start of the next."""
+        saved = self.loaded
+        if saved and saved.position is not None and saved.position.consumed == _length(loader):
+            saved.epoch, saved.position = saved.epoch + 1, None

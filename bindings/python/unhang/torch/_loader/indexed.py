@@ -6,11 +6,11 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-from .crew import Crew, take, timed_out
 from .fetch import END, Failure
 from .order import Order
 from .state import Position
 from .worker import Worker, call_as
+from .worker_group import WorkerGroup, take, timed_out
 
 Task = tuple[int, Any]
 
@@ -67,7 +67,7 @@ class ThreadedIndexed(_Indexed):
         order: Order,
         position: Position,
         fetch: Callable[[Task], Task],
-        crew: Crew,
+        group: WorkerGroup,
         loader: Any,
     ) -> None:
         super().__init__(order, position)
@@ -80,7 +80,7 @@ class ThreadedIndexed(_Indexed):
             self._top_up()
         # The map never takes more than `in_flight` ahead of the trainer, and `next` adds a task
         # before it makes room for one, so no worker ever finds the deque empty.
-        self._results = crew.pools[0].map(
+        self._results = group.pools[0].map(
             fetch, iter(self._tasks.popleft, None), buffersize=in_flight, ordered=loader.in_order
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -15,17 +16,17 @@ from torch.utils.data import IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 import unhang
+from unhang import _native
 
 from .collate import collate_on_host
-from .crew import Crew, stop_maps
 from .fetch import END, Failure, Pack, Reader, indexed_fetcher
 from .indexed import InlineIndexed, ThreadedIndexed
 from .streamed import InlineStreamed, ThreadedStreamed
 from .worker import Worker
+from .worker_group import WorkerGroup, stop_maps
 
 if TYPE_CHECKING:
     from .device import Stage
-    from .loader import DataLoader
 
 Epoch = InlineIndexed | ThreadedIndexed | InlineStreamed | ThreadedStreamed
 
@@ -55,13 +56,14 @@ def _collate_and_pin(device: int, collate: Callable[[Any], Any], samples: Any) -
 
 
 class LoaderIterator(Iterator[Any]):
-    def __init__(self, loader: DataLoader[Any], lazy: bool) -> None:
+    def __init__(self, loader: Any, lazy: bool) -> None:
         self._epoch: Epoch | None = None
-        self._crew: Crew | None = None
+        self._group: WorkerGroup | None = None
         self._stage: Stage | None = None
         self._closed = False
         self._cut_short_because = ""
         self._loader = loader
+        self._uncollected = _native.Uncollected()
         self._pid = os.getpid()
         self._first_batch_at = 0.0
         self._stats = loader._stats = LoaderStats()
@@ -84,19 +86,21 @@ class LoaderIterator(Iterator[Any]):
         self._position = position = history.position
         key = history.key()
         if loader.num_workers:
-            self._crew = loader._hire(history.base_seed)
-        workers = self._crew.workers if self._crew else [Worker(loader.dataset, loader.collate_fn)]
+            self._group = loader._workers_for(history.base_seed)
+        workers = (
+            self._group.workers if self._group else [Worker(loader.dataset, loader.collate_fn)]
+        )
         if isinstance(loader.dataset, IterableDataset):
             readers = [
-                Reader(worker, (history.rank(), index), loader.batch_size, loader.drop_last, pack)
+                Reader(worker, (history.rank(), index), loader, pack, self._uncollected)
                 for index, worker in enumerate(workers)
             ]
-            if self._crew:
-                return ThreadedStreamed(position, key, readers, self._crew, loader)
+            if self._group:
+                return ThreadedStreamed(position, key, readers, self._group, loader)
             return InlineStreamed(position, key, readers[0], history.stream)
-        fetch = indexed_fetcher(key, loader.batch_sampler is not None, pack, loader.num_workers)
-        if self._crew:
-            return ThreadedIndexed(order, position, fetch, self._crew, loader)
+        fetch = indexed_fetcher(key, loader, pack, self._uncollected)
+        if self._group:
+            return ThreadedIndexed(order, position, fetch, self._group, loader)
         return InlineIndexed(order, position, fetch, workers[0])
 
     def _choose_pack(self) -> Pack:
@@ -107,7 +111,8 @@ class LoaderIterator(Iterator[Any]):
             target = device.resolve(torch.device(loader.device))
             # One more than the workers hold: the trainer's batch has a slot until it is unpacked.
             in_flight = (loader.prefetch_factor or 0) * loader.num_workers + 1
-            stage, loader._idle_stage = loader._idle_stage, None
+            stage: Stage | None = loader._idle_stage
+            loader._idle_stage = None
             if stage is None or not stage.serves(target, in_flight):
                 stage = device.Stage(target, in_flight)
             self._stage = stage
@@ -130,6 +135,7 @@ class LoaderIterator(Iterator[Any]):
             self.close()
             raise self._ending()
         if type(batch) is Failure:
+            self._uncollected.collect()
             batch.throw()
         if stage is not None:
             batch = stage.unpack(batch)
@@ -147,7 +153,7 @@ class LoaderIterator(Iterator[Any]):
 
     def close(self) -> None:
         """Stops the read-ahead. The loader's state stays at the next batch not yet consumed."""
-        stop_maps(self._let_go())
+        stop_maps(self._release())
 
     def _was_overtaken(self) -> bool:
         """Whether a newer pass has begun inside this one. A look at one batch is no epoch."""
@@ -167,14 +173,14 @@ class LoaderIterator(Iterator[Any]):
             "iterate the loader again"
         )
 
-    def _let_go(self) -> list[Any]:
+    def _release(self) -> list[Any]:
         self._closed = True
-        epoch, crew, stage = self._epoch, self._crew, self._stage
-        self._epoch = self._crew = self._stage = None
+        epoch, group, stage = self._epoch, self._group, self._stage
+        self._epoch = self._group = self._stage = None
         if self._pid != os.getpid():
             return []
-        if crew is not None and crew is not self._loader._crew:
-            crew.close()
+        if group is not None and group is not self._loader._worker_group:
+            group.close()
         if stage is not None:
             self._loader._idle_stage = stage
         return [] if epoch is None else epoch.abandon()
@@ -185,7 +191,9 @@ class LoaderIterator(Iterator[Any]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        # Unlike `close`, a `break` does not wait for a slow sample.
-        for results in self._let_go():
-            results.cancel()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At shutdown the threads have been stopped, and this module's globals may be gone.
+        if not is_finalizing():
+            # Unlike `close`, a `break` does not wait for a slow sample.
+            for results in self._release():
+                results.cancel()

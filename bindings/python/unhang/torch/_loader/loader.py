@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import os
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -15,10 +15,11 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, IterDataPipe, Sampler
 
 from unhang import _arguments
+from unhang._patches import apply, table
 
-from .crew import Crew
 from .history import History
 from .iterator import LoaderIterator, LoaderStats
+from .worker_group import WorkerGroup
 
 if TYPE_CHECKING:
     from .device import Stage
@@ -114,7 +115,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.device = device
         self._history = History()
         self._stats = LoaderStats()
-        self._crew: Crew | None = None
+        self._worker_group: WorkerGroup | None = None
         self._idle_stage: Stage | None = None
         self._passes: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
 
@@ -154,36 +155,51 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         With `strict=False`, a sampler that cannot repeat its order is not an error.
         """
-        # Lightning never asks for the batch after an epoch's last, and resumes at the next epoch.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        self._history.load(self, state_dict, strict, caller.endswith(".utilities.combined_loader"))
-        self._dismiss("a state was loaded")
+        self._history.load(self, state_dict, strict)
+        self._stop_workers("a state was loaded")
 
     def close(self) -> None:
         """Stops every thread and frees the pinned slots. The loader can be iterated again."""
-        self._dismiss("the loader was closed")
+        self._stop_workers("the loader was closed")
         self._idle_stage = None
 
     def _end_passes(self, why: str) -> None:
         for iterator in list(self._passes):
             iterator._cut_short(why)
 
-    def _dismiss(self, why: str) -> None:
-        crew, self._crew = self._crew, None
+    def _stop_workers(self, why: str) -> None:
+        group, self._worker_group = self._worker_group, None
         self._end_passes(why)
-        if crew is not None:
-            crew.close()
+        if group is not None:
+            group.close()
 
-    def _hire(self, base_seed: int) -> Crew:
+    def _workers_for(self, base_seed: int) -> WorkerGroup:
         if not self.persistent_workers:
-            return Crew(self, base_seed)
-        if self._crew is None or self._crew.pid != os.getpid():
-            self._crew = Crew(self, base_seed)
-        return self._crew
+            return WorkerGroup(self, base_seed)
+        if self._worker_group is None or self._worker_group.pid != os.getpid():
+            self._worker_group = WorkerGroup(self, base_seed)
+        return self._worker_group
 
     def __getstate__(self) -> dict[str, Any]:
-        unshared = {"_crew": None, "_idle_stage": None, "_passes": None}
+        unshared = {"_worker_group": None, "_idle_stage": None, "_passes": None}
         return vars(self) | unshared | {"_history": copy.deepcopy(self._history)}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, _passes=weakref.WeakSet())
+        vars(self).update(attributes, _worker_group=None, _passes=weakref.WeakSet())
+
+
+def _resume_as_lightning_does(load: Callable[..., None]) -> Callable[..., None]:
+    """Lightning never asks for the batch after an epoch's last, and resumes at the next epoch."""
+
+    @functools.wraps(load)
+    def load_states(combined: Any, *args: Any, **kwargs: Any) -> None:
+        load(combined, *args, **kwargs)
+        for loader in combined.flattened:
+            if isinstance(loader, DataLoader):
+                loader._history.skip_spent_epoch(loader)
+
+    return load_states
+
+
+apply.wrap(table.LIGHTNING_RESUME, _resume_as_lightning_does)
+apply.wrap(table.PYTORCH_LIGHTNING_RESUME, _resume_as_lightning_does)

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from .crew import Crew, take, timed_out
 from .fetch import END, Failure, Reader
 from .randomness import (
     Stream,
@@ -22,6 +21,7 @@ from .randomness import (
 )
 from .state import Position, Share, Start
 from .worker import call_as
+from .worker_group import WorkerGroup, take, timed_out
 
 # A first sample that uses no global generator for this long may be waiting for the other workers.
 _ALONE_SECONDS = 10.0
@@ -93,12 +93,12 @@ class ThreadedStreamed(_Streamed):
         position: Position,
         key: tuple[int, int],
         readers: list[Reader],
-        crew: Crew,
+        group: WorkerGroup,
         loader: Any,
     ) -> None:
         super().__init__(position, key)
         self._readers = readers
-        self._crew = crew
+        self._group = group
         self._timeout = loader.timeout or None
         self._in_order = loader.in_order
         self._depth = loader.prefetch_factor
@@ -111,7 +111,7 @@ class ThreadedStreamed(_Streamed):
     @contextlib.contextmanager
     def _alone(self, index: int) -> Iterator[None]:
         """Gives one worker the global generators, while the trainer waits for it."""
-        stream = self._crew.streams[index]
+        stream = self._group.streams[index]
         before = stream.states
         try:
             with accelerator_seeds_kept(), stream.lent():
@@ -120,7 +120,7 @@ class ThreadedStreamed(_Streamed):
             self._lost_its_numbers = index  # it runs on, with the trainer's generators
             raise
         finally:
-            self._crew.draws_globally |= stream.states != before
+            self._group.draws_globally |= stream.states != before
 
     def _begin(self) -> None:
         """Workers that shuffle with a global generator get to their first sample one at a time.
@@ -132,42 +132,46 @@ class ThreadedStreamed(_Streamed):
         if not shares:
             shares += [Share(Start({}, read_own(each.worker.owners()))) for each in self._readers]
         # Remembered, since a dataset that seeds and draws as it did before leaves no trace.
-        self._crew.draws_globally |= any(share.start.shared for share in shares[1:])
+        self._group.draws_globally |= any(share.start.shared for share in shares[1:])
         for index in range(len(self._openings), len(shares)):
-            reader, share, stream = self._readers[index], shares[index], self._crew.streams[index]
+            reader, share, stream = (
+                self._readers[index],
+                shares[index],
+                self._group.streams[index],
+            )
             write_own(reader.worker.owners(), share.start.own)
             arguments = ([self._key], [share.taken], [share.state])
-            begin = functools.partial(self._crew.pools[index].map, reader.open, *arguments)
-            if index == 0 or self._crew.draws_globally:
+            begin = functools.partial(self._group.pools[index].map, reader.open, *arguments)
+            if index == 0 or self._group.draws_globally:
                 before = stream.states = share.start.shared = share.start.shared or stream.states
                 with self._alone(index):
                     self._openings.append(begin())
                     self._wait_for_first_sample(index, before)
             else:
                 self._openings.append(begin())
-        if not self._crew.seeded_alike and self._began_with_one_seed():
-            self._crew.seeded_alike = True
+        if not self._group.seeded_alike and self._began_with_one_seed():
+            self._group.seeded_alike = True
             warnings.warn(
                 "the DataLoader's workers seed a global random generator alike, and threads share "
                 "it. So that no sample is dropped or repeated, they now read one at a time, and "
                 f"only when asked. To have them read ahead, {_CURE}",
                 stacklevel=4,
             )
-        if not self._crew.seeded_alike:
+        if not self._group.seeded_alike:
             self._results = [
                 pool.map(reader.read, itertools.repeat(None), buffersize=self._depth)
-                for pool, reader in zip(self._crew.pools, self._readers, strict=True)
+                for pool, reader in zip(self._group.pools, self._readers, strict=True)
             ]
         self._live = [(self._position.turn + step) % len(shares) for step in range(len(shares))]
         self._has_begun = True
 
     def _began_with_one_seed(self) -> bool:
         """Such workers may go on to shuffle alike, and count on it to split what they read."""
-        if len(self._readers) < 2 or not self._crew.draws_globally:
+        if len(self._readers) < 2 or not self._group.draws_globally:
             return False
-        first, second = (stream.states for stream in self._crew.streams[:2])
+        first, second = (stream.states for stream in self._group.streams[:2])
         # Not the epoch's start: a dataset that seeds anew may be just where a saved state left it.
-        unused = self._crew.unused_states
+        unused = self._group.unused_states
         used = [name for name in first.keys() & second.keys() if first[name] != unused.get(name)]
         return any(share_a_seed(name, first[name], second[name]) for name in used)
 
@@ -194,14 +198,14 @@ class ThreadedStreamed(_Streamed):
 
     def _read_alone(self, index: int) -> Any:
         with self._alone(index):
-            self._results = [self._crew.pools[index].map(self._readers[index].read, [None])]
+            self._results = [self._group.pools[index].map(self._readers[index].read, [None])]
             return take(self._results[0], self._timeout)
 
     def next(self) -> Any:
         self._settle_failure()
         if not self._has_begun:
             self._begin()
-        if self._crew.seeded_alike and self._lost_its_numbers is not None:
+        if self._group.seeded_alike and self._lost_its_numbers is not None:
             raise RuntimeError(
                 f"this pass over the DataLoader cannot go on: worker {self._lost_its_numbers} uses "
                 "a global random generator, and lost it when the wait for that worker was cut "
@@ -209,7 +213,7 @@ class ThreadedStreamed(_Streamed):
             )
         while live := self._live:
             try:
-                if self._crew.seeded_alike:
+                if self._group.seeded_alike:
                     result = self._read_alone(live[0])
                 elif self._in_order:
                     result = take(self._results[live[0]], self._timeout)

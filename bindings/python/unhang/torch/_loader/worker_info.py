@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -16,6 +15,8 @@ from typing import Any
 
 import torch
 from torch.utils.data._utils import worker as stock_worker
+
+from unhang._patches import apply, table
 
 from .randomness import Stream
 
@@ -36,6 +37,7 @@ class Identity:
 
 class _Own(threading.local):
     identity: Identity | None = None
+    is_stacking = False
 
 
 _own = _Own()
@@ -56,18 +58,19 @@ def _run_for(
     run()
 
 
-@functools.cache
-def reach_plain_threads() -> None:
-    """unhang's threads get their starter's context variables. Those of `threading` do not."""
-    real_start = threading.Thread.start
-
+def _passing_on(real_start: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(real_start)
     def start(thread: threading.Thread, *args: Any, **kwargs: Any) -> None:
         if (starter := _passed_on.get(None)) is not None:
             vars(thread)["run"] = functools.partial(_run_for, starter, thread, thread.run)
         real_start(thread, *args, **kwargs)
 
-    threading.Thread.start = start  # type: ignore[method-assign, assignment]
+    return start
+
+
+def reach_plain_threads() -> None:
+    """unhang's threads get their starter's context variables. Those of `threading` do not."""
+    apply.wrap(table.THREAD_START, _passing_on)
 
 
 def _identity() -> Identity | None:
@@ -81,8 +84,7 @@ def _identity() -> Identity | None:
 def _thread_info() -> Any:
     if (identity := _identity()) is None:
         return stock_worker._worker_info
-    # `default_collate` and its imitators ask only to choose shared memory, which is of no use here.
-    return None if "_new_shared" in sys._getframe(2).f_code.co_names else identity.info
+    return None if _own.is_stacking else identity.info
 
 
 def _thread_seed() -> int:
@@ -96,9 +98,41 @@ def _answer() -> Any:
     return _unhang_answer()  # type: ignore[name-defined]  # noqa: F821
 
 
+def _answer_with(answer: Callable[[], Any], function: Any) -> Any:
+    """Changes the function's code, not its name, to reach those who have already imported it."""
+    function.__globals__["_unhang_answer"] = answer
+    function.__code__ = _answer.__code__
+    return function
+
+
+def stack_as_the_trainer(stack: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`default_collate` asks only to choose shared memory, which is of no use between threads."""
+    outer, _own.is_stacking = _own.is_stacking, True
+    try:
+        return stack(*args, **kwargs)
+    finally:
+        _own.is_stacking = outer
+
+
+def _stacking_as_the_trainer(by_type: dict[Any, Any]) -> dict[Any, Any]:
+    by_type[torch.Tensor] = functools.partial(stack_as_the_trainer, by_type[torch.Tensor])
+    return by_type
+
+
+def _private_on_workers(new_shared: Any) -> Any:
+    """For the many copies of `default_collate` in other libraries."""
+
+    @functools.wraps(new_shared.__func__)
+    def new_storage(kind: Any, size: int, **options: Any) -> Any:
+        if _identity() is None:
+            return new_shared.__func__(kind, size, **options)
+        return kind(size, **options)
+
+    return classmethod(new_storage)  # type: ignore[arg-type]
+
+
 def make_per_thread() -> None:
-    """Changes each function's code, not its name, to reach those who have already imported it."""
-    answers = {stock_worker.get_worker_info: _thread_info, torch.random.initial_seed: _thread_seed}
-    for function, answer in answers.items():
-        function.__globals__["_unhang_answer"] = answer
-        function.__code__ = _answer.__code__
+    apply.wrap(table.WORKER_INFO, functools.partial(_answer_with, _thread_info))
+    apply.wrap(table.INITIAL_SEED, functools.partial(_answer_with, _thread_seed))
+    apply.wrap(table.COLLATE_TENSORS, _stacking_as_the_trainer)
+    apply.wrap(table.NEW_SHARED, _private_on_workers)

@@ -9,10 +9,10 @@ import os
 import queue
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils.worker import WorkerInfo
 
 import unhang
@@ -22,9 +22,6 @@ from .copies import copy_for_workers, rebound, run_on_copy
 from .fetch import END, Failure
 from .randomness import Stream, accelerator_seeds_kept
 from .worker import Worker, current
-
-if TYPE_CHECKING:
-    from .loader import DataLoader
 
 NAME = "DataLoader"
 _STOP_SECONDS = 1.0
@@ -37,7 +34,7 @@ def _thread_limiters() -> list[Callable[[int], object]]:
     return [getattr(library, name) for name in names if hasattr(library, name)]
 
 
-def _enter(workers: list[Worker], streams: list[Stream], turns: list[_Turn]) -> None:
+def _enter(workers: list[Worker], streams: list[Stream], inits: list[_InitCall]) -> None:
     index = unhang.worker_index() or 0
     current.worker = workers[index]
     worker_info.Identity(workers[index].info, streams[index] if streams else None).assume()
@@ -46,11 +43,11 @@ def _enter(workers: list[Worker], streams: list[Stream], turns: list[_Turn]) -> 
     torch.get_num_threads()
     for limit in _thread_limiters():
         limit(1)
-    if turns:
-        turns[index].take()
+    if inits:
+        inits[index].run()
 
 
-class _Turn:
+class _InitCall:
     """One worker's call of `worker_init_fn`, made only while the trainer waits for it."""
 
     def __init__(self, worker: int, initialize: Callable[[], None]) -> None:
@@ -59,7 +56,7 @@ class _Turn:
         self.allowed: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self.outcome: queue.SimpleQueue[Failure | None] = queue.SimpleQueue()
 
-    def take(self) -> None:
+    def run(self) -> None:
         if not self.allowed.get():
             return
         try:
@@ -96,7 +93,7 @@ def stop_maps(maps: list[unhang.Stream[Any]]) -> None:
         results.close(max(0.0, end - time.monotonic()))
 
 
-class Crew:
+class WorkerGroup:
     """A map-style dataset gets one pool. An iterable one gets a one-thread pool for each copy."""
 
     def __init__(self, loader: DataLoader[Any], base_seed: int) -> None:
@@ -116,37 +113,37 @@ class Crew:
             why = "an iterable dataset" if iterable else "a dataset that has a worker_init_fn"
             datasets = copy_for_workers(dataset, count, why)
             self.streams = [Stream.for_worker(base_seed, index) for index in range(count)]
-        turns = []
+        inits = []
         for index, own in enumerate(datasets):
             info = WorkerInfo(id=index, num_workers=count, seed=base_seed + index, dataset=own)
             self.workers.append(Worker(own, rebound(loader.collate_fn, dataset, own), info))
             if initialize is not None:
                 call = functools.partial(rebound(initialize, dataset, own), index)
-                turns.append(_Turn(index, functools.partial(run_on_copy, call, dataset, own)))
+                inits.append(_InitCall(index, functools.partial(run_on_copy, call, dataset, own)))
         size = 1 if iterable else count
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
-            for turn in turns:
-                undo.callback(turn.allowed.put, False)
+            for init in inits:
+                undo.callback(init.allowed.put, False)
             for first in range(0, count, size):
                 part = slice(first, first + size)
-                share = (self.workers[part], self.streams[part], turns[part])
+                share = (self.workers[part], self.streams[part], inits[part])
                 pool = unhang.Pool(
                     size, initializer=_enter, initargs=share, thread_name_prefix=NAME
                 )
                 self.pools.append(pool)
-            for turn, stream in zip(turns, self.streams, strict=False):
-                self._wait_for(turn, stream, loader.timeout or None)
+            for init, stream in zip(inits, self.streams, strict=False):
+                self._wait_for(init, stream, loader.timeout or None)
             undo.pop_all()
         # The first worker's global generators, before its dataset has drawn from them.
         self.unused_states = self.streams[0].states if self.streams else {}
 
     @staticmethod
-    def _wait_for(turn: _Turn, stream: Stream, timeout: float | None) -> None:
+    def _wait_for(init: _InitCall, stream: Stream, timeout: float | None) -> None:
         with accelerator_seeds_kept(), stream.lent():
-            turn.allowed.put(True)
+            init.allowed.put(True)
             try:
-                failure = turn.outcome.get(timeout=timeout)
+                failure = init.outcome.get(timeout=timeout)
             except queue.Empty:
                 raise timed_out(timeout, "worker_init_fn") from None
         if failure is not None:

@@ -5,13 +5,15 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "parking.h"
 
 static atomic_bool closed;
 // Threads between their look at `closed` and having the GIL. All orderings are sequentially
-// consistent, so either a thread sees the gate closed or the closer sees the thread.
+// consistent, so either a thread sees `closed` or the closer sees the thread.
 static atomic_long entering;
 
 unsigned long unhang_py_forks;
@@ -21,7 +23,7 @@ typedef struct {
   Parking* parking;
   PyThreadState* worker_state;  // NULL on other threads
   bool holds_gil;
-  long breathed;
+  long yielded_at;
 } Thread;
 
 static _Thread_local Thread this_thread;
@@ -30,7 +32,7 @@ static bool is_between_callbacks(const Thread* thread) {
   return thread->worker_state && thread->depth == 1;
 }
 
-void unhang_py_rest(void) {
+void unhang_py_before_wait(void) {
   Thread* thread = &this_thread;
   if (is_between_callbacks(thread) && thread->holds_gil) {
     thread->holds_gil = false;
@@ -40,13 +42,13 @@ void unhang_py_rest(void) {
 
 static bool resume(Thread* worker) {
   if (atomic_load(&closed)) {
-    unhang_py_rest();
+    unhang_py_before_wait();
     return false;
   }
   if (!worker->holds_gil) PyEval_RestoreThread(worker->worker_state);
   worker->holds_gil = true;
   worker->depth++;
-  unhang_py_breathe(&worker->breathed);
+  unhang_py_yield_gil(&worker->yielded_at);
   return true;
 }
 
@@ -58,10 +60,17 @@ bool unhang_py_attach(void) {
   return true;
 }
 
+// Before 3.12.4, the last PyGILState_Release frees the thread state twice if the finaliser of a
+// thread-local object takes the GIL again, as a tensor's does. So those finalisers run first.
+static void delete_thread_state(void) {
+  if (atoi(Py_GetVersion() + strlen("3.")) < 13) PyThreadState_Clear(PyThreadState_Get());
+  PyGILState_Release(PyGILState_UNLOCKED);
+}
+
 void unhang_py_detach(void) {
   if (!resume(&this_thread)) return;
   // Finalisers of thread-local objects run in here, as nested visits.
-  PyGILState_Release(PyGILState_UNLOCKED);
+  delete_thread_state();
   unhang_py_disarm_parking(this_thread.parking);
   this_thread = (Thread){0};
 }
@@ -72,7 +81,9 @@ bool unhang_py_enter(unhang_py_visit* visit) {
   if (visit->keeps_gil) return resume(thread);
 
   atomic_fetch_add(&entering, 1);
-  bool admitted = !atomic_load(&closed) || PyGILState_GetThisThreadState();
+  const bool is_closed = atomic_load(&closed);
+  visit->owns_thread_state = !PyGILState_GetThisThreadState();
+  const bool admitted = !is_closed || !visit->owns_thread_state;
   if (admitted) {
     if (thread->depth++ == 0) thread->parking = unhang_py_arm_parking();
     visit->state = PyGILState_Ensure();
@@ -82,13 +93,15 @@ bool unhang_py_enter(unhang_py_visit* visit) {
 }
 
 void unhang_py_leave(unhang_py_visit* visit) {
-  if (!visit->keeps_gil) PyGILState_Release(visit->state);
+  if (!visit->keeps_gil) {
+    visit->owns_thread_state ? delete_thread_state() : PyGILState_Release(visit->state);
+  }
   if (--this_thread.depth == 0) unhang_py_disarm_parking(this_thread.parking);
 }
 
 unhang_status unhang_py_too_late(void) { return unhang_set_error("Python is shutting down"); }
 
-bool unhang_py_gate_is_closed(void) { return atomic_load(&closed); }
+bool unhang_py_refuses_callbacks(void) { return atomic_load(&closed); }
 
 void unhang_py_release(void* object) {
   unhang_py_visit visit;
@@ -97,10 +110,10 @@ void unhang_py_release(void* object) {
   unhang_py_leave(&visit);
 }
 
-// Returns False, and leaves it open, while a job is unfinished: the library's own exit handler
-// would wait for ever for one that is parked. Submitting takes the GIL, so none slips in after the
-// look.
-static PyObject* close_gate(PyObject* module, PyObject* unused) {
+// Returns False, and goes on admitting them, while a job is unfinished: the library's own exit
+// handler would wait for ever for one that is parked. Submitting takes the GIL, so none slips in
+// after the look.
+static PyObject* refuse_callbacks(PyObject* module, PyObject* unused) {
   if (unhang_wait_for_jobs(0) == UNHANG_TIMEOUT) Py_RETURN_FALSE;
   atomic_store(&closed, true);
   PyThreadState* state = PyEval_SaveThread();
@@ -114,8 +127,8 @@ static PyObject* leak(PyObject* module, PyObject* object) {
   Py_RETURN_NONE;
 }
 
-static PyObject* gate_is_closed(PyObject* module, PyObject* unused) {
-  return PyBool_FromLong(unhang_py_gate_is_closed());
+static PyObject* refuses_callbacks(PyObject* module, PyObject* unused) {
+  return PyBool_FromLong(unhang_py_refuses_callbacks());
 }
 
 static void forget_other_threads(void) {
@@ -124,13 +137,13 @@ static void forget_other_threads(void) {
 }
 
 static PyMethodDef functions[] = {
-    {"close_gate", close_gate, METH_NOARGS, NULL},
+    {"refuse_callbacks", refuse_callbacks, METH_NOARGS, NULL},
     {"leak", leak, METH_O, NULL},
-    {"gate_is_closed", gate_is_closed, METH_NOARGS, NULL},
+    {"refuses_callbacks", refuses_callbacks, METH_NOARGS, NULL},
     {0},
 };
 
-int unhang_py_add_gate(PyObject* module) {
+int unhang_py_add_callbacks(PyObject* module) {
   if (pthread_atfork(NULL, NULL, forget_other_threads) != 0) {
     PyErr_NoMemory();
     return -1;
