@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import signal
 import socket
 import sys
@@ -10,7 +11,7 @@ import sys
 import pytest
 
 import unhang
-from python_job import FOLLOWED, Job
+from python_job import FOLLOWED, UNHANG_RUN, Job
 from support import wait_until
 
 JOIN = """
@@ -91,6 +92,58 @@ def test_a_cancelled_wait_and_the_end_of_the_block_raise_peer_failed(start):
     assert killed.status == -signal.SIGKILL
     assert [rank[:2] for rank in others] == [(FOLLOWED, "0\n")] * 3
     assert not any("Traceback" in rank.err for rank in others)
+
+
+IN_WITH = "with joined():\n    fail()"
+UNDER_RUN = "unhang.current_guard().wait_for_ranks(60)\nfail()"
+LEFT_OPEN = "joined()\nfail()"
+
+
+@pytest.mark.parametrize("way", [IN_WITH, UNDER_RUN, LEFT_OPEN], ids=["with", "run", "left open"])
+@pytest.mark.parametrize("interruption", ["pending", "while it is described"])
+def test_a_signal_handler_cannot_hide_an_error(tmp_path, way, interruption):
+    source = f"""
+        import _thread, itertools, operator
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit(0))
+        class Interrupted(Exception):
+            def __str__(self, times=[1, 2]):
+                if times:
+                    times.pop()
+                    signal.raise_signal(signal.SIGALRM)
+                return "division by zero"
+        def fail():
+            meet("ready")
+            if RANK == 0:
+                threading.Event().wait()
+            if {interruption != "pending"}:
+                raise Interrupted
+            # No bytecode runs between these two, so the handler is due as the error is raised.
+            calls = [(_thread.interrupt_main, signal.SIGALRM), (operator.truediv, 1, 0)]
+            [*itertools.starmap(type(len).__call__, calls)]
+    """
+    with Job(tmp_path, JOIN, source, way) as job:
+        command = UNHANG_RUN if way is UNDER_RUN else []
+        env = {"UNHANG_RENDEZVOUS": tmp_path / "cards", "UNHANG_GRACE": 0.05}
+        ended = job.start_ranks(2, *command, **env).wait(30)
+    assert [rank.status for rank in ended] == [FOLLOWED, 1]
+    assert all(": division by zero" in rank.err for rank in ended)
+
+
+def test_the_ranks_hear_of_an_error_that_never_finishes_describing_itself(start):
+    source = """
+        class Stuck(Exception):
+            def __str__(self):
+                threading.Event().wait()
+        with joined(grace=0.05, deadline=3):
+            meet("ready")
+            if RANK == 1:
+                raise Stuck
+            threading.Event().wait()
+    """
+    with start(source) as job:
+        ended = job.wait(30)
+    assert [rank.status for rank in ended] == [FOLLOWED, 1, FOLLOWED, FOLLOWED]
+    assert all(re.search("rank 1 .* failed.*: Stuck", rank.err) for rank in ended)
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="TaskGroup came with Python 3.11")

@@ -177,6 +177,34 @@ def test_uneven_input_is_named_with_the_counts(tmp_path, step, afterwards):
     assert second == first + 1
 
 
+@pytest.mark.every_torch
+def test_a_collective_that_a_finished_rank_has_only_queued_is_not_missing(tmp_path):
+    # The pair's collective and its sends each put rank 1's sequence numbers above rank 0's.
+    source = """
+        tensor = torch.ones(1)
+        pair, queued = dist.new_group([1, 2]), []
+        def clean():
+            for work in queued:
+                work.wait()
+        with unhang.torch.guard(clean=clean):
+            if RANK > 0:
+                dist.all_reduce(tensor, group=pair)
+                dist.send(tensor, 2) if RANK == 1 else dist.recv(tensor, 1)
+                dist.recv(tensor) if RANK == 1 else dist.send(tensor, 1)
+            if RANK == 0:
+                queued.append(dist.all_reduce(tensor, async_op=True))
+                mark("leaving")
+            else:
+                wait_for("leaving")
+                time.sleep(6.5 if RANK == 2 else 0)
+                dist.all_reduce(tensor)
+    """
+    with Job(tmp_path, IMPORTS, START, source) as job:
+        ended = job.start_ranks(3, **by_hand()).wait()
+    assert [rank.status for rank in ended] == [0, 0, 0]
+    assert not any("unhang" in rank.err for rank in ended)
+
+
 def test_a_pipeline_whose_first_stage_finishes_early_is_left_alone(tmp_path):
     # Rank 1 has the highest count, and waits for rank 2 in a collective that rank 0 is done with.
     source = """

@@ -207,6 +207,37 @@ def test_uneven_input_in_an_unchanged_script(tmp_path):
     assert set(re.findall(r"(\d+) collectives", ended[1].err)) == {"3", "4"}
 
 
+@pytest.mark.every_torch
+def test_a_rank_leaves_its_group_before_the_destroy_and_a_new_group_starts_afresh(
+    tmp_path,
+):
+    source = """
+        tensor = torch.ones(1)
+        dist.init_process_group("gloo")
+        dist.destroy_process_group()
+        store = f"file://{os.getcwd()}/store"
+        dist.init_process_group("gloo", init_method=store, rank=RANK, world_size=2)
+        # Rank 1 waits for longer than a proof takes, for a rank that has left the earlier group.
+        time.sleep(6 if RANK == 0 else 0)
+        dist.all_reduce(tensor)
+        mark(f"went on{RANK}")
+
+        dist.monitored_barrier()
+        if RANK == 0:
+            unanswered = [dist.isend(tensor, 1) for _ in range(3)]
+        else:
+            dist.all_reduce(tensor)
+        # Here NCCL's destroy would wait for the node's other ranks.
+        dist.distributed_c10d._unregister_all_process_groups = lambda: wait_for("never")
+        dist.destroy_process_group()
+    """
+    with Job(tmp_path, IMPORTS, source) as job:
+        ended = job.start_ranks(2, *UNHANG_RUN, **by_hand()).wait()
+    assert all((tmp_path / f"went on{rank}").exists() for rank in (0, 1))
+    assert all(rank.status != 0 for rank in ended)
+    assert re.search(r"uneven input: rank 0", ended[1].err)
+
+
 def test_a_hugging_face_trainer(tmp_path):
     if not (find_spec("transformers") and find_spec("accelerate")):
         pytest.skip("transformers and accelerate are not installed")

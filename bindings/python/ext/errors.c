@@ -3,8 +3,6 @@
 
 #include "native.h"
 
-#pragma weak unhang_py_raise_if_peer_failed
-
 // Held from the start, as nothing can be imported while the interpreter shuts down.
 static PyObject* errors_module;
 
@@ -57,10 +55,24 @@ static const char* class_name(unhang_status status) {
   }
 }
 
+static PyObject* raise_cause(const unhang_cause* cause) {
+  unhang_clear_error();
+  PyObject* error =
+      PyObject_CallMethod(errors_module, "peer_failed", "yiyLy", cause->summary, cause->rank,
+                          cause->host, (long long)cause->step, cause->message);
+  if (error) PyErr_SetObject((PyObject*)Py_TYPE(error), error);
+  Py_XDECREF(error);
+  return NULL;
+}
+
 PyObject* unhang_py_raise(unhang_status status) {
   if (status == UNHANG_PY_RAISED) return NULL;
   // Both are taken first: any allocation may run a finaliser that calls the library.
   PyObject* exception = Py_XNewRef((PyObject*)unhang_last_error_detail("python"));
+  if (!exception && (status == UNHANG_FAILED || status == UNHANG_CANCELLED)) {
+    unhang_cause cause = {.size = sizeof cause};
+    if (unhang_last_error_cause(&cause)) return raise_cause(&cause);
+  }
   char* message = exception ? NULL : strdup(unhang_last_error());
   unhang_clear_error();
   if (exception) return unhang_py_restore_exception(exception);
@@ -70,8 +82,7 @@ PyObject* unhang_py_raise(unhang_status status) {
     raise_text(PyExc_ValueError, message);
   } else if (status == UNHANG_TIMEOUT) {
     raise_text(PyExc_TimeoutError, message);
-  } else if (status != UNHANG_CANCELLED || !unhang_py_raise_if_peer_failed ||
-             unhang_py_raise_if_peer_failed() == 0) {
+  } else {
     unhang_py_raise_named(class_name(status), message);
   }
   free(message);

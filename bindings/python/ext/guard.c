@@ -4,10 +4,13 @@
 #include "guard.h"
 
 #include <signal.h>
+#include <unistd.h>
 
 typedef struct {
   PyObject_HEAD unhang_guard* guard;
   int calls;  // in progress without the GIL; the last one frees a closed guard
+  pid_t pid;
+  bool claimed;  // by the one call that ends it
   bool closed;
 } GuardHandle;
 
@@ -21,35 +24,10 @@ static const char SECTION[] = "unhang.section";
     PyEval_RestoreThread(state);                \
   } while (0)
 
-// Raises PeerFailed, with this thread's last error as its text.
-static PyObject* raise_cause(void) {
-  const char* report = unhang_last_error();
-  PyObject* text = PyUnicode_DecodeUTF8(report, (Py_ssize_t)strlen(report), "replace");
-  unhang_clear_error();
-  PyObject* face = text ? PyImport_ImportModule("unhang._guard.errors") : NULL;
-  PyObject* error = face ? PyObject_CallMethod(face, "peer_failed", "O", text) : NULL;
-  if (error) PyErr_SetObject((PyObject*)Py_TYPE(error), error);
-  Py_XDECREF(error);
-  Py_XDECREF(face);
-  Py_XDECREF(text);
-  return NULL;
-}
-
-static PyObject* outcome(unhang_status status) {
-  if (status == UNHANG_FAILED && !unhang_last_error_detail("python")) return raise_cause();
-  return unhang_py_none_or_raise(status);
-}
-
 static PyObject* step_outcome(unhang_status status) {
   if (status == UNHANG_OK) Py_RETURN_TRUE;
   if (status == UNHANG_STOP) Py_RETURN_FALSE;
-  return outcome(status);
-}
-
-int unhang_py_raise_if_peer_failed(void) {
-  if (unhang_guard_check() != UNHANG_FAILED) return 0;
-  raise_cause();
-  return -1;
+  return unhang_py_none_or_raise(status);
 }
 
 // ---- Arguments ----
@@ -62,8 +40,7 @@ static int to_rank(PyObject* value, void* out) {
   return PyArg_Parse(value, "(iii)", &rank->rank, &rank->world_size, &rank->local_rank);
 }
 
-// From None, or bytes that the caller keeps alive.
-static int to_text(PyObject* value, void* out) {
+int unhang_py_text(PyObject* value, void* out) {
   return value == Py_None || PyArg_Parse(value, "y", out);
 }
 
@@ -89,11 +66,33 @@ static PyObject* end_call(GuardHandle* self, PyObject* result) {
   return result;
 }
 
-static PyObject* handle_close(GuardHandle* self, PyObject* unused) {
-  if (self->closed) Py_RETURN_NONE;
-  self->calls++;
-  self->closed = true;
-  return end_call(self, Py_NewRef(Py_None));
+bool unhang_py_claim_handle(PyObject* handle) {
+  GuardHandle* self = (GuardHandle*)handle;
+  if (Py_TYPE(handle) != handle_type || self->claimed || self->pid != getpid()) return false;
+  self->claimed = true;
+  return begin_call(self);
+}
+
+void unhang_py_close_handle(PyObject* handle) {
+  ((GuardHandle*)handle)->closed = true;
+  end_call((GuardHandle*)handle, NULL);
+}
+
+bool unhang_py_fail_handle(PyObject* handle, const unhang_failure* failure) {
+  unhang_status status;
+  WITHOUT_GIL(status = unhang_guard_fail_with(((GuardHandle*)handle)->guard, failure));
+  // The core has printed whatever a hook raised, and nothing may hide the first error.
+  unhang_clear_error();
+  return status == UNHANG_OK || status == UNHANG_FAILED;
+}
+
+static PyObject* handle_leave(PyObject* self, PyObject* unused) {
+  if (unhang_py_claim_handle(self)) unhang_py_close_handle(self);
+  Py_RETURN_NONE;
+}
+
+static PyObject* handle_is_closed(GuardHandle* self, PyObject* unused) {
+  return PyBool_FromLong(self->closed);
 }
 
 // Keeps the GIL: to give it up would cost a switch interval whenever another thread is busy.
@@ -103,27 +102,12 @@ static PyObject* handle_step(GuardHandle* self, PyObject* unused) {
 }
 
 static PyObject* handle_finish(GuardHandle* self, PyObject* unused) {
-  if (!begin_call(self)) return NULL;
+  if (!unhang_py_claim_handle((PyObject*)self)) Py_RETURN_NONE;
   unhang_status status;
   WITHOUT_GIL(status = unhang_guard_finish(self->guard));
-  return end_call(self, outcome(status));
-}
-
-static PyObject* handle_fail(GuardHandle* self, PyObject* args) {
-  unhang_failure failure = {.size = sizeof failure};
-  int from_engine, printed;
-  if (!PyArg_ParseTuple(args, "yO&ipp", &failure.message, to_text, &failure.traceback,
-                        &failure.exit_status, &from_engine, &printed) ||
-      !begin_call(self)) {
-    return NULL;
-  }
-  if (from_engine) failure.flags |= UNHANG_ERROR_FROM_ENGINE;
-  if (printed) failure.flags |= UNHANG_ERROR_PRINTED;
-  unhang_status status;
-  WITHOUT_GIL(status = unhang_guard_fail_with(self->guard, &failure));
-  // The core has printed whatever a hook raised, and nothing may hide the first error.
-  unhang_clear_error();
-  return end_call(self, PyBool_FromLong(status == UNHANG_OK || status == UNHANG_FAILED));
+  PyObject* result = unhang_py_none_or_raise(status);
+  unhang_py_close_handle((PyObject*)self);
+  return result;
 }
 
 static PyObject* handle_connect(GuardHandle* self, PyObject* args) {
@@ -144,7 +128,8 @@ static unhang_status try_lifeline(void* guard, int64_t timeout_ms) {
 static PyObject* handle_lifeline(GuardHandle* self, PyObject* seconds) {
   int64_t timeout_ms;
   if (!unhang_py_timeout(seconds, &timeout_ms) || !begin_call(self)) return NULL;
-  return end_call(self, outcome(unhang_py_wait(try_lifeline, self->guard, timeout_ms)));
+  unhang_status status = unhang_py_wait(try_lifeline, self->guard, timeout_ms);
+  return end_call(self, unhang_py_none_or_raise(status));
 }
 
 static PyObject* handle_adopt(GuardHandle* self, PyObject* args) {
@@ -154,10 +139,10 @@ static PyObject* handle_adopt(GuardHandle* self, PyObject* args) {
 }
 
 static PyMethodDef handle_methods[] = {
-    {"close", UNHANG_PY_METHOD(handle_close), METH_NOARGS, NULL},
+    {"leave", handle_leave, METH_NOARGS, NULL},
+    {"is_closed", UNHANG_PY_METHOD(handle_is_closed), METH_NOARGS, NULL},
     {"step", UNHANG_PY_METHOD(handle_step), METH_NOARGS, NULL},
     {"finish", UNHANG_PY_METHOD(handle_finish), METH_NOARGS, NULL},
-    {"fail", UNHANG_PY_METHOD(handle_fail), METH_VARARGS, NULL},
     {"connect", UNHANG_PY_METHOD(handle_connect), METH_VARARGS, NULL},
     {"lifeline", UNHANG_PY_METHOD(handle_lifeline), METH_O, NULL},
     {"adopt", UNHANG_PY_METHOD(handle_adopt), METH_VARARGS, NULL},
@@ -190,10 +175,10 @@ static PyObject* guard_new(PyObject* module, PyObject* args) {
                         &options.deadline_ms, &options.protect_ms, &options.stall_report_ms,
                         &options.stall_timeout_ms, &options.finish_report_ms,
                         &options.finish_timeout_ms, &options.join_ms, &options.unreachable_ms,
-                        to_rank, &rank, &source, &signal_bytes, &signal_count, to_text,
-                        &options.rendezvous_directory, to_text, &options.network_interface, to_text,
-                        &options.ports, to_text, &options.report_path, &options.on_deadline,
-                        &options.interactive, &connect_later)) {
+                        to_rank, &rank, &source, &signal_bytes, &signal_count, unhang_py_text,
+                        &options.rendezvous_directory, unhang_py_text, &options.network_interface,
+                        unhang_py_text, &options.ports, unhang_py_text, &options.report_path,
+                        &options.on_deadline, &options.interactive, &connect_later)) {
     return NULL;
   }
   int32_t signals[NSIG];
@@ -207,7 +192,12 @@ static PyObject* guard_new(PyObject* module, PyObject* args) {
 
   GuardHandle* self = (GuardHandle*)PyType_GenericAlloc(handle_type, 0);
   if (!self) return NULL;
-  unhang_py_set_guard_hooks(&options, hooks);
+  self->pid = getpid();
+  unhang_hook listed[UNHANG_PY_MOST_HOOKS];
+  if (unhang_py_set_guard_hooks(&options, hooks, listed) < 0) {
+    Py_DECREF(self);
+    return NULL;
+  }
   unhang_rendezvous rendezvous = unhang_py_rendezvous(source);
   if (source != Py_None) options.rendezvous = &rendezvous;
   unhang_status status;
@@ -232,13 +222,12 @@ static void free_section(PyObject* capsule) {
 // The section lasts as long as the result.
 static PyObject* protect(PyObject* module, PyObject* args) {
   long long limit_ms;
-  int collective;
-  if (!PyArg_ParseTuple(args, "Lp", &limit_ms, &collective)) return NULL;
-  uint64_t flags = collective ? UNHANG_PROTECT_COLLECTIVE : 0;
+  unsigned long long flags;
+  if (!PyArg_ParseTuple(args, "LK", &limit_ms, &flags)) return NULL;
   unhang_section* section = NULL;
   unhang_status status;
   WITHOUT_GIL(status = unhang_protect(limit_ms, flags, &section));
-  if (status != UNHANG_OK || !section) return outcome(status);
+  if (status != UNHANG_OK || !section) return unhang_py_none_or_raise(status);
   PyObject* capsule = PyCapsule_New(section, SECTION, free_section);
   if (!capsule) unhang_section_free(section);
   return capsule;
@@ -256,11 +245,10 @@ static PyObject* disarm(PyObject* module, PyObject* unused) {
   return unhang_py_none_or_raise(status);
 }
 
-static PyObject* cause(PyObject* module, PyObject* unused) {
+static PyObject* failed_status(PyObject* module, PyObject* unused) {
   unhang_cause found = {.size = sizeof found};
   if (unhang_guard_cause(NULL, &found) != UNHANG_OK) Py_RETURN_NONE;
-  return Py_BuildValue("(iyLyi)", found.rank, found.host, (long long)found.step, found.message,
-                       found.exit_status);
+  return PyLong_FromLong(found.exit_status);
 }
 
 static PyObject* rank_finished(PyObject* module, PyObject* args) {
@@ -273,13 +261,28 @@ static PyObject* disabled(PyObject* module, PyObject* unused) {
   return PyBool_FromLong(unhang_guard_disabled());
 }
 
+static PyObject* leave_group(PyObject* module, PyObject* args) {
+  const char* name;
+  if (!PyArg_ParseTuple(args, "z", &name)) return NULL;
+  unhang_status status;
+  WITHOUT_GIL(status = unhang_leave_group(name));
+  return unhang_py_none_or_raise(status);
+}
+
+static PyObject* watch_signals(PyObject* module, PyObject* unused) {
+  WITHOUT_GIL(unhang_watch_signals());
+  Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
     {"guard_new", guard_new, METH_VARARGS, NULL},
     {"guard_step", step, METH_NOARGS, NULL},
     {"guard_protect", protect, METH_VARARGS, NULL},
     {"guard_set_label", set_label, METH_VARARGS, NULL},
     {"guard_disarm", disarm, METH_NOARGS, NULL},
-    {"guard_cause", cause, METH_NOARGS, NULL},
+    {"guard_leave_group", leave_group, METH_VARARGS, NULL},
+    {"guard_watch_signals", watch_signals, METH_NOARGS, NULL},
+    {"guard_failed_status", failed_status, METH_NOARGS, NULL},
     {"guard_rank_finished", rank_finished, METH_VARARGS, NULL},
     {"guard_disabled", disabled, METH_NOARGS, NULL},
     {0},
@@ -290,7 +293,13 @@ int unhang_py_add_guard(PyObject* module) {
   if (!handle_type || PyModule_AddIntMacro(module, UNHANG_ZERO) < 0 ||
       PyModule_AddIntMacro(module, UNHANG_ON_DEADLINE_EXIT) < 0 ||
       PyModule_AddIntMacro(module, UNHANG_ON_DEADLINE_REPORT) < 0 ||
-      unhang_py_add_guard_stacks(module) < 0) {
+      PyModule_AddIntMacro(module, UNHANG_HOOK_CLEAN) < 0 ||
+      PyModule_AddIntMacro(module, UNHANG_HOOK_ABORT) < 0 ||
+      PyModule_AddIntMacro(module, UNHANG_HOOK_ON_FAILURE) < 0 ||
+      PyModule_AddIntMacro(module, UNHANG_PROTECT_COLLECTIVE) < 0 ||
+      PyModule_AddIntMacro(module, UNHANG_PROTECT_BACKGROUND) < 0 ||
+      PyModule_AddIntMacro(module, UNHANG_PROTECT_SURVIVES_ERRORS) < 0 ||
+      unhang_py_add_guard_failure(module) < 0 || unhang_py_add_guard_stacks(module) < 0) {
     return -1;
   }
   return PyModule_AddFunctions(module, functions);

@@ -3,29 +3,40 @@
 
 #include "guard.h"
 
-static unhang_status call_hook(void* hooks, const char* name) {
+// Calls `object`, or its method of that name.
+static unhang_status call(void* object, const char* method) {
   unhang_py_visit visit;
   if (!unhang_py_enter(&visit)) return UNHANG_OK;
-  PyObject* result = PyObject_CallMethod(hooks, name, NULL);
+  PyObject* result =
+      method ? PyObject_CallMethod(object, method, NULL) : PyObject_CallNoArgs(object);
   unhang_status status = result ? UNHANG_OK : unhang_py_fail();
   Py_XDECREF(result);
   unhang_py_leave(&visit);
   return status;
 }
 
-static unhang_status call_clean(void* hooks) { return call_hook(hooks, "clean"); }
-static unhang_status call_abort(void* hooks) { return call_hook(hooks, "abort"); }
-static unhang_status call_on_failure(void* hooks) { return call_hook(hooks, "on_failure"); }
-static void call_flush(void* hooks) { call_hook(hooks, "flush"); }
+static unhang_status call_hook(void* function) { return call(function, NULL); }
+static void call_flush(void* hooks) { call(hooks, "flush"); }
+
+static void add_groups(unhang_probe* probe, PyObject* groups) {
+  for (Py_ssize_t i = 0; i < PyList_Size(groups); i++) {
+    const char* name;
+    long long entered, awaited;
+    if (!PyArg_ParseTuple(PyList_GetItem(groups, i), "sLL", &name, &entered, &awaited)) return;
+    unhang_group group = {sizeof group, .name = name, .entered = entered, .awaited = awaited};
+    unhang_probe_add_group(probe, &group);
+  }
+}
 
 static void call_probe(unhang_probe* probe, void* hooks) {
   unhang_py_visit visit;
   if (!unhang_py_enter(&visit)) return;
-  long long collectives, waiting_for;
-  PyObject* result = PyObject_CallMethod(hooks, "probe", NULL);
-  if (result && PyArg_ParseTuple(result, "LL", &collectives, &waiting_for)) {
+  long long collectives;
+  PyObject* groups;
+  PyObject* result = PyObject_CallMethod(hooks, "probe", "i", probe->wants_groups != 0);
+  if (result && PyArg_ParseTuple(result, "LO!", &collectives, &PyList_Type, &groups)) {
     probe->collectives = collectives;
-    probe->waiting_for = waiting_for;
+    add_groups(probe, groups);
   }
   // A probe that fails has proved nothing, and must not harm the job.
   PyErr_Clear();
@@ -33,23 +44,38 @@ static void call_probe(unhang_probe* probe, void* hooks) {
   unhang_py_leave(&visit);
 }
 
-static bool has_hook(PyObject* hooks, const char* name) {
-  PyObject* hook = PyObject_GetAttrString(hooks, name);
-  bool present = hook && hook != Py_None;
-  Py_XDECREF(hook);
-  PyErr_Clear();
-  return present;
+// The functions are borrowed from `tuple`. To the core, the same object is the same hook.
+static Py_ssize_t list_hooks(PyObject* tuple, unhang_hook* listed) {
+  Py_ssize_t count = PyTuple_Size(tuple);
+  if (count > UNHANG_PY_MOST_HOOKS) {
+    PyErr_SetString(PyExc_SystemError, "too many hooks");
+    return -1;
+  }
+  for (Py_ssize_t i = 0; i < count; i++) {
+    long long kind;
+    PyObject* function;
+    if (!PyArg_ParseTuple(PyTuple_GetItem(tuple, i), "LO", &kind, &function)) return -1;
+    listed[i] = (unhang_hook){.kind = kind, .run = call_hook, .context = function};
+  }
+  return count;
 }
 
-void unhang_py_set_guard_hooks(unhang_guard_options* options, PyObject* hooks) {
-  options->clean = has_hook(hooks, "clean") ? call_clean : NULL;
-  options->abort = has_hook(hooks, "abort") ? call_abort : NULL;
-  options->on_failure = has_hook(hooks, "on_failure") ? call_on_failure : NULL;
-  options->probe = has_hook(hooks, "probe") ? call_probe : NULL;
+int unhang_py_set_guard_hooks(unhang_guard_options* options, PyObject* hooks,
+                              unhang_hook listed[UNHANG_PY_MOST_HOOKS]) {
+  PyObject* probe = PyObject_GetAttrString(hooks, "probe");
+  PyObject* tuple = probe ? PyObject_GetAttrString(hooks, "listed") : NULL;
+  Py_ssize_t count = tuple ? list_hooks(tuple, listed) : -1;
+  options->probe = probe != Py_None ? call_probe : NULL;
+  Py_XDECREF(tuple);
+  Py_XDECREF(probe);
+  if (count < 0) return -1;
+  options->hooks = listed;
+  options->hook_count = (size_t)count;
   options->print_stacks = unhang_py_print_stacks;
   options->flush = call_flush;
   options->context = Py_NewRef(hooks);
   options->release_context = unhang_py_release;
+  return 0;
 }
 
 static unhang_status publish(const char* card, void* source) {

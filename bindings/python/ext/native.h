@@ -56,8 +56,9 @@ void unhang_py_release(void* object);
 
 // Raises what `status` and this thread's last error stand for, and returns NULL:
 //   an exception that unhang_py_fail sent      that same object, with its traceback
+//   the job's failure                          PeerFailed
 //   INVALID, TIMEOUT                           ValueError, TimeoutError
-//   CANCELLED                                  PeerFailed if a rank has failed, else Cancelled
+//   CANCELLED                                  Cancelled
 //   CLOSED, UNAVAILABLE, EXHAUSTED, FORKED, CYCLE   the class of that name in _errors.py
 //   UNHANG_PY_RAISED                           leaves the pending exception as it is
 //   any other                                  unhang.Error
@@ -75,9 +76,6 @@ PyObject* unhang_py_restore_exception(PyObject* exception);
 unhang_status unhang_py_fail(void);
 // The same for an exception that the caller keeps alive for as long as the failure lasts.
 unhang_status unhang_py_fail_borrowed(PyObject* exception);
-// Defined by the guard's part. Returns -1 with PeerFailed pending if another rank has failed,
-// else 0.
-int unhang_py_raise_if_peer_failed(void);
 
 // ---- Waiting (wait.c) ----
 

@@ -1,7 +1,16 @@
 """Stops training jobs properly: nothing hangs, nothing leaks, the first error is never lost."""
 
 from unhang import _exit, _lazy, _native  # noqa: F401
-from unhang._errors import Cancelled, Closed, Cycle, Error, Exhausted, Forked, Unavailable
+from unhang._errors import (
+    Cancelled,
+    Closed,
+    Cycle,
+    Error,
+    Exhausted,
+    Forked,
+    PeerFailed,
+    Unavailable,
+)
 from unhang._paths import get_cmake_dir, get_include, get_library
 
 __version__ = _native.version()
@@ -47,14 +56,14 @@ if TYPE_CHECKING:
     from unhang._flow.queue import Queue
     from unhang._flow.stream import Stream, prefetch
     from unhang._flow.worker import cancelled, worker_index
-    from unhang._guard.guard import Guard, PeerFailed, current_guard, guard
+    from unhang._guard.guard import Guard, current_guard, guard
     from unhang._guard.marks import label, protect, step
     from unhang._progress import progress
     from unhang._rank import Rank, rank
 else:
     _HOMES = {
         **dict.fromkeys(["Stats", "cancel_all", "census"], "_census"),
-        **dict.fromkeys(["Guard", "PeerFailed", "current_guard", "guard"], "_guard.guard"),
+        **dict.fromkeys(["Guard", "current_guard", "guard"], "_guard.guard"),
         **dict.fromkeys(["label", "protect", "step"], "_guard.marks"),
         **dict.fromkeys(["Rank", "rank"], "_rank"),
         **dict.fromkeys(["Stream", "prefetch"], "_flow.stream"),

@@ -52,6 +52,44 @@ class Exhausted(Error):
     __module__ = "unhang"
 
 
+class PeerFailed(Error):
+    """The job has failed, on the rank that this names.
+
+    Attributes:
+        rank: The rank that failed first.
+        host: Its host name.
+        step: How many steps it had taken, or None if that is unknown.
+        message: Its error.
+    """
+
+    __module__ = "unhang"
+
+    def __init__(
+        self,
+        report: str = "",
+        rank: int | None = None,
+        host: str = "",
+        step: int | None = None,
+        message: str = "",
+    ) -> None:
+        super().__init__(report)
+        self.rank = rank
+        self.host = host
+        self.step = step
+        self.message = message
+
+
+def peer_failed(summary: bytes, rank: int, host: bytes, step: int, message: bytes) -> PeerFailed:
+    """From the fields of an `unhang_cause`."""
+    return PeerFailed(
+        summary.decode(errors="replace"),
+        rank if rank >= 0 else None,
+        host.decode(errors="replace"),
+        step if step >= 0 else None,
+        message.decode(errors="replace"),
+    )
+
+
 def describe(error: BaseException) -> str:
     """An exception's type and message, as a traceback's last line has them. Never raises."""
     try:

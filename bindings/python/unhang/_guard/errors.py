@@ -1,8 +1,9 @@
-"""How an exception becomes the job's failure, and the reverse. A traceback is printed only once."""
+"""How an exception is described to the job. A traceback is printed only once."""
 
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import sys
 import traceback
@@ -11,7 +12,7 @@ from types import TracebackType
 from typing import Any
 
 from unhang import _native
-from unhang._errors import Error, describe
+from unhang._errors import describe
 from unhang._guard.options import interactive
 from unhang._guard.output import ExitAfterAtexit
 
@@ -24,67 +25,13 @@ _PLAIN_HOOK_MODULES = {"sys", "apport_python_hook", "exceptiongroup._formatting"
 _LAUNCHER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_run", "")
 
 
-class PeerFailed(Error):
-    """The job has failed, on the rank that this names.
-
-    Attributes:
-        rank: The rank that failed first.
-        host: Its host name.
-        step: How many steps it had taken, or None if that is unknown.
-        message: Its error.
-    """
-
-    __module__ = "unhang"
-
-    def __init__(
-        self,
-        report: str = "",
-        rank: int | None = None,
-        host: str = "",
-        step: int | None = None,
-        message: str = "",
-    ) -> None:
-        super().__init__(report)
-        self.rank = rank
-        self.host = host
-        self.step = step
-        self.message = message
-
-
-def peer_failed(report: str) -> PeerFailed:
-    """The exception for the job's cause, of which `report` is the core's one line."""
-    cause = _native.guard_cause()
-    if cause is None:
-        return PeerFailed(report, message=report)
-    rank, host, step, message, _ = cause
-    return PeerFailed(
-        report,
-        rank if rank >= 0 else None,
-        host.decode(errors="replace"),
-        step if step >= 0 else None,
-        message.decode(errors="replace"),
-    )
-
-
 def failed_status() -> int | None:
     """What this rank should exit with, or None if the job has not failed."""
-    cause = _native.guard_cause()
-    return None if cause is None else cause[-1]
+    return _native.guard_failed_status()
 
 
 def is_success(error: BaseException | None) -> bool:
-    # GeneratorExit only says that the caller has stopped iterating.
-    if error is None or isinstance(error, GeneratorExit):
-        return True
-    if not isinstance(error, SystemExit):
-        return False
-    return error.code is None or (isinstance(error.code, int) and error.code == 0)
-
-
-def exit_status(error: BaseException) -> int:
-    if isinstance(error, SystemExit) and isinstance(error.code, int):
-        return error.code % 256 or 1
-    return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return error is None or _native.exit_status(error) == 0
 
 
 def reason(error: BaseException) -> BaseException:
@@ -157,31 +104,30 @@ def _ends_with_status_1(error: BaseException) -> bool:
     return left_script and not isinstance(error, KeyboardInterrupt) and not interactive()
 
 
-class Uncaught:
-    """A `sys.excepthook` that tells the guard first. The program's own hook always runs."""
+class Uncaught(functools.partial[object]):
+    """A `sys.excepthook` that first fails `guards`, in C. The program's own hook always runs."""
 
-    def __init__(self, notify: Callable[[BaseException], None]) -> None:
-        self.notify = notify
-        self.previous: ExceptHook = sys.excepthook
+    previous: ExceptHook
 
     @classmethod
-    def install(cls, notify: Callable[[BaseException], None]) -> None:
+    def install(cls, guards: object) -> None:
         if not isinstance(sys.excepthook, cls):
-            sys.excepthook = cls(notify)
+            then = functools.partial(_report_uncaught, sys.excepthook)
+            hook = cls(_native.guard_excepthook, guards, then)
+            hook.previous, sys.excepthook = sys.excepthook, hook
 
     @classmethod
     def remove_if_unneeded(cls) -> None:
         if _printed is None and isinstance(sys.excepthook, cls):
             sys.excepthook = sys.excepthook.previous
 
-    def __call__(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
-        # Programs call the hook too, to log an error that they then survive.
-        if getattr(sys, "last_value", None) is error:
-            self.notify(error)
-            # Ctrl-C must end the process by its signal, which only the interpreter's exit does.
-            if "torch" in sys.modules and _ends_with_status_1(error):
-                atexit.register(ExitAfterAtexit())
-        if _printed != (id(error), describe(error)) or not _only_prints(self.previous):
-            self.previous(kind, error, trace)
+
+def _report_uncaught(
+    hook: ExceptHook, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    # Ctrl-C must end the process by its signal, which only the interpreter's exit does.
+    is_uncaught = getattr(sys, "last_value", None) is error
+    if is_uncaught and "torch" in sys.modules and _ends_with_status_1(error):
+        atexit.register(ExitAfterAtexit())
+    if _printed != (id(error), describe(error)) or not _only_prints(hook):
+        hook(kind, error, trace)

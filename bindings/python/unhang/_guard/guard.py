@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import opcode
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from types import FrameType, TracebackType
-from typing import Literal, TypeVar
+from types import FrameType
+from typing import TypeVar
 
 from unhang import _arguments, _exit, _native
-from unhang._errors import Closed, Forked
+from unhang._errors import Closed, Forked, PeerFailed
 from unhang._guard import errors, marks, options, output
-from unhang._guard.errors import PeerFailed
 from unhang._guard.options import Default, DefaultWord, Hook, Path, Rendezvous, Signal
 
-__all__ = ["Guard", "PeerFailed", "current_guard", "guard"]
-
+Probe = Callable[[bool], options.Probed]
 _Self = TypeVar("_Self", bound="Guard")
 _EXIT = DefaultWord("exit")
 _GRACE, _DEADLINE, _JOIN = Default(1.0), Default(10.0), Default(3.0)
@@ -28,29 +27,20 @@ _ONE_MINUTE, _FIVE_MINUTES, _TEN_MINUTES = Default(60.0), Default(300.0), Defaul
 _open: list[Guard] = []
 
 
-def _in_turn(hooks: list[Hook]) -> Hook | None:
-    """One hook that runs them all. An error in one does not skip the rest."""
-
-    def run() -> None:
-        with contextlib.ExitStack() as stack:
-            for hook in reversed(hooks):
-                stack.callback(hook)
-
-    return run if len(hooks) > 1 else next(iter(hooks), None)
-
-
 class _Hooks:
     """What ext/guard_hooks.c calls."""
 
     stacks = staticmethod(output.print_stacks)
     flush = staticmethod(output.flush)
 
-    def __init__(
-        self, hooks: dict[str, list[Hook]], probe: Callable[[], tuple[int, int]] | None
-    ) -> None:
-        self.clean = _in_turn(hooks["clean"])
-        self.abort = _in_turn(hooks["abort"])
-        self.on_failure = _in_turn(hooks["on_failure"])
+    def __init__(self, given: list[tuple[int, Hook | None]], probe: Probe | None) -> None:
+        # The core knows a hook by its address, and a bound method is a new object each time.
+        known = [entry for outer in _open for entry in outer._hooks.listed]
+        self.listed: tuple[tuple[int, Hook], ...] = tuple(
+            next((entry for entry in known if entry == (kind, hook)), (kind, hook))
+            for kind, hook in given
+            if hook is not None
+        )
         self.probe = probe
 
 
@@ -58,7 +48,7 @@ def _ignore(number: int, frame: FrameType | None) -> None:
     """Stands in for the handler that raises KeyboardInterrupt, while Ctrl-C asks for a stop."""
 
 
-class Guard:
+class Guard(_native.GuardBase):
     """Guards the life of a job: when one rank fails, every rank says why and exits.
 
     It is active from the moment it is made. Leaving its `with` block normally, or by
@@ -98,7 +88,7 @@ class Guard:
     # An engine's subclass sets these before it calls __init__.
     _engine_clean: Hook | None = None
     _engine_abort: Hook | None = None
-    _probe: Callable[[], tuple[int, int]] | None = None
+    _probe: Probe | None = None
     _connect_later = False
     _needs_excepthook = True
 
@@ -138,22 +128,20 @@ class Guard:
             "join_timeout": join_timeout,
             "unreachable_timeout": unreachable_timeout,
         }
-        given = {
-            "clean": options.hook("clean", clean) + options.hook("clean", self._engine_clean),
-            "abort": options.hook("abort", abort) + options.hook("abort", self._engine_abort),
-            "on_failure": options.hook("on_failure", on_failure),
-        }
-        self._hooks: dict[str, list[Hook]] = {
-            kind: [hook for hook in hooks if not any(hook in outer._hooks[kind] for outer in _open)]
-            for kind, hooks in given.items()
-        }
+        hooks = [
+            (_native.UNHANG_HOOK_CLEAN, options.hook("clean", clean)),
+            (_native.UNHANG_HOOK_CLEAN, self._engine_clean),
+            (_native.UNHANG_HOOK_ABORT, options.hook("abort", abort)),
+            (_native.UNHANG_HOOK_ABORT, self._engine_abort),
+            (_native.UNHANG_HOOK_ON_FAILURE, options.hook("on_failure", on_failure)),
+        ]
+        self._hooks = _Hooks(hooks, self._probe)
         signals = options.signal_numbers(stop_signals)
         source, directory = options.meeting_place(rendezvous)
         self._interactive = options.interactive()
         self._pid = os.getpid()
-        self._ending = threading.Lock()
         arguments = (
-            _Hooks(self._hooks, self._probe),
+            self._hooks,
             tuple(options.milliseconds(name, seconds) for name, seconds in limits.items()),
             options.rank_info(rank, world_size, local_rank),
             source,
@@ -179,23 +167,11 @@ class Guard:
         self._script = _script_frame()
         _open.append(self)
         if self._needs_excepthook and not self._interactive and not self._disabled:
-            errors.Uncaught.install(fail_all)
+            errors.Uncaught.install(_open)
 
     def __enter__(self: _Self) -> _Self:
         self._check_open()
         return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> Literal[False]:
-        if error is None or errors.is_success(error):
-            self.finish()
-        else:
-            self.fail(error)
-        return False
 
     def __reduce__(self) -> str:
         raise TypeError("a guard belongs to one process; make a new one in each rank")
@@ -244,54 +220,46 @@ class Guard:
         Raises:
             PeerFailed: The job had failed. Whatever `clean` raises goes on too.
         """
-        if self._pid != os.getpid() or self._ending.locked():
+        if self not in _open:
             return
         try:
             self._before_finish()
         except BaseException as error:
             self.fail(error)
             raise
-        if self._ending.acquire(blocking=False):
-            try:
-                self._handle.finish()
-            except PeerFailed as error:
-                errors.mark_printed(error)
-                raise
-            finally:
-                self._close()
+        try:
+            self._handle.finish()
+        except PeerFailed as error:
+            errors.mark_printed(error)
+            raise
+        finally:
+            self._forget()
 
     def fail(self, error: BaseException) -> None:
         """Ends the guard as a failure, as an exception that leaves its `with` block does."""
         if not isinstance(error, BaseException):
             raise TypeError(f"fail() takes an exception, not {error!r}")
-        self._fail(error, printed=self._interactive)
+        _native.guard_fail(self, error, False)
 
-    def _fail(self, error: BaseException, *, printed: bool) -> None:
-        if self._pid != os.getpid() or not self._ending.acquire(blocking=False):
-            return
-        try:
-            self._before_failure()
-            reason = errors.reason(error)
-            trace = errors.full_traceback(reason)
-            reported = self._handle.fail(
-                _arguments.encoded(errors.message(reason)),
-                _arguments.encoded(trace) if trace else None,
-                errors.exit_status(error),
-                errors.from_engine(reason),
-                # Code that turns an error into an exit status has said what it wants said.
-                printed or reason is not error,
-            )
-            if reported and not printed and not self._disabled:
-                errors.mark_printed(error)
-                errors.Uncaught.install(fail_all)
-        finally:
-            self._close()
+    # ext/guard_failure.c calls these two, once the core knows. Each may be cut short and repeated.
+
+    def _describe(self, error: BaseException, printed: bool) -> tuple[bytes, bytes | None, int]:
+        reason = errors.reason(error)
+        flags = _native.UNHANG_ERROR_FROM_ENGINE if errors.from_engine(reason) else 0
+        # Code that turns an error into an exit status has said what it wants said.
+        if printed or self._interactive or reason is not error:
+            flags |= _native.UNHANG_ERROR_PRINTED
+        message, trace = errors.message(reason), errors.full_traceback(reason)
+        return _arguments.encoded(message), _arguments.encoded(trace) if trace else None, flags
+
+    def _failed(self, error: BaseException, reported: bool) -> None:
+        self._forget()
+        if reported and not self._interactive and not self._disabled:
+            errors.mark_printed(error)
+            errors.Uncaught.install(_open)
 
     def _before_finish(self) -> None:
         """Work that is still part of the job, and so must end before this rank says it has."""
-
-    def _before_failure(self) -> None:
-        """The last moment at which a protected section is sure to hold the other ranks."""
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():
@@ -303,9 +271,11 @@ class Guard:
         if self._muted_interrupt and signal.getsignal(signal.SIGINT) is old:
             with contextlib.suppress(ValueError):  # not the main thread
                 signal.signal(signal.SIGINT, new)
+                _native.guard_watch_signals()
 
-    def _close(self) -> None:
-        self._handle.close()
+    def _forget(self) -> None:
+        if not self._handle.is_closed():  # another call is still ending it
+            return
         self._swap_interrupt(_ignore, signal.default_int_handler)
         self._script = None
         with contextlib.suppress(ValueError):  # a hook has forked
@@ -328,19 +298,8 @@ def open_guards() -> list[Guard]:
     return _open[::-1]
 
 
-def fail_all(error: BaseException) -> None:
-    for each in open_guards():
-        each.fail(error)
-
-
-def watched(function: Callable[..., object], *arguments: object) -> object:
-    """Calls it. An error that leaves it fails every open guard, and goes on."""
-    try:
-        return function(*arguments)
-    except BaseException as error:
-        if not errors.is_success(error):
-            fail_all(error)
-        raise
+# Calls a function with the arguments after it. An error that leaves it fails every open guard.
+watched = functools.partial(_native.guard_watch, _open)
 
 
 def finish_all() -> None:
@@ -350,15 +309,16 @@ def finish_all() -> None:
             each.finish()
     except BaseException as error:
         sys.excepthook(type(error), error, error.__traceback__)
-        fail_all(error)
+        for each in open_guards():
+            each.fail(error)
         output.exit_without_shutdown(errors.failed_status() or 1)
 
 
 def leave_all() -> None:
     """Tells the other ranks that this one has finished. No hook runs, and nothing is waited for."""
     for each in open_guards():
-        if each._ending.acquire(blocking=False):
-            each._close()
+        each._handle.leave()
+        each._forget()
 
 
 def _script_frame() -> FrameType | None:
@@ -369,6 +329,7 @@ def _script_frame() -> FrameType | None:
 
 
 def _returned(frame: FrameType | None) -> bool:
+    """Python has no hook for a script's end, and only this tells a return from a `sys.exit`."""
     if frame is None:
         return False
     return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
@@ -386,7 +347,7 @@ def _settle_at_exit() -> None:
         finish_all()
     elif (error := getattr(sys, "last_value", None)) is not None and _left_script(error):
         for each in open_guards():
-            each._fail(error, printed=True)
+            _native.guard_fail(each, error, True)
 
 
 def _left_script(error: BaseException) -> bool:

@@ -32,12 +32,19 @@ def protect(
         timeout: How long it may hold the exit, counted from a failure. A healthy job has no limit.
         collective: It needs the other ranks, so it cannot finish after a failure and holds nothing.
     """
-    return _section(options.milliseconds("timeout", timeout), collective)
+    flags = _native.UNHANG_PROTECT_COLLECTIVE if collective else 0
+    return _section(options.milliseconds("timeout", timeout), flags)
+
+
+def surviving_errors() -> contextlib._GeneratorContextManager[None]:
+    """A section in the background that needs the other ranks' processes, but not their trainers."""
+    flags = _native.UNHANG_PROTECT_COLLECTIVE | _native.UNHANG_PROTECT_BACKGROUND
+    return _section(0, flags | _native.UNHANG_PROTECT_SURVIVES_ERRORS)
 
 
 @contextlib.contextmanager
-def _section(limit_ms: int, collective: bool) -> Iterator[None]:
-    section = _native.guard_protect(limit_ms, collective)
+def _section(limit_ms: int, flags: int) -> Iterator[None]:
+    section = _native.guard_protect(limit_ms, flags)
     try:
         yield
     finally:

@@ -14,6 +14,8 @@ from typing import Any, Protocol, runtime_checkable
 from unhang import _arguments, _native
 
 Hook = Callable[[], object]
+# The count of calls, and for each group its name, the collectives entered, and the one awaited.
+Probed = tuple[int, list[tuple[str, int, int]]]
 Signal = int | str
 Path = str | os.PathLike[str]
 
@@ -52,10 +54,10 @@ def milliseconds(name: str, seconds: float | None) -> int:
     return math.ceil(seconds * 1000) or _native.UNHANG_ZERO
 
 
-def hook(name: str, function: Hook | None) -> list[Hook]:
+def hook(name: str, function: Hook | None) -> Hook | None:
     if function is not None and not callable(function):
         raise TypeError(f"{name} must be a function that takes no arguments, not {function!r}")
-    return [] if function is None else [function]
+    return function
 
 
 def deadline_action(word: str | None) -> int:

@@ -58,8 +58,8 @@ class ExitAfterAtexit:
         self.called = True
 
     def __del__(self) -> None:
-        if self.called and (cause := _native.guard_cause()) is not None:
-            exit_without_shutdown(cause[-1])
+        if self.called and (status := _native.guard_failed_status()) is not None:
+            exit_without_shutdown(status)
 
 
 def print_stacks() -> None:

@@ -7,27 +7,20 @@ import contextlib
 import functools
 import os
 import threading
-import time
 import weakref
 from typing import Any
 
 from unhang import _exit
 from unhang._errors import describe
-from unhang._guard.errors import failed_status
-from unhang._guard.marks import protect
+from unhang._guard.marks import surviving_errors
 from unhang._patches import table
 from unhang._patches.apply import wrap
 from unhang._patches.saves import Function, needs_other_ranks, protected
 
-_FOLLOWED = 75  # the exit status of a rank that is not the cause
-_POLL_SECONDS = 0.02
 _in_flight: set[concurrent.futures.Future[Any]] = set()
-# The threads of the async saves that every rank has joined, and which need only time to finish.
-_writing: set[int] = set()
 _unread: weakref.WeakSet[_Save] = weakref.WeakSet()
 _this_thread = threading.local()
 os.register_at_fork(after_in_child=_in_flight.clear)
-os.register_at_fork(after_in_child=_writing.clear)
 
 
 class _Save(concurrent.futures.Future[Any]):
@@ -66,45 +59,18 @@ def is_async_save() -> bool:
 
 def _run_async(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     _this_thread.is_async = True
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _writing.discard(threading.get_ident())
+    return function(*args, **kwargs)
 
 
-def _note_writing(all_reduce: Function) -> Function:
-    """A save plans with all ranks, and then writes inside this call."""
+def _holding_while_it_writes(all_reduce: Function) -> Function:
+    """A save plans with all ranks, and then writes inside this call, which an error lets finish."""
 
     @functools.wraps(all_reduce)
-    def noting(*args: Any, **kwargs: Any) -> Any:
-        if is_async_save():
-            _writing.add(threading.get_ident())
-        return all_reduce(*args, **kwargs)
+    def write(*args: Any, **kwargs: Any) -> Any:
+        with surviving_errors() if is_async_save() else contextlib.nullcontext():
+            return all_reduce(*args, **kwargs)
 
-    return noting
-
-
-def hold_exit_for_async_saves() -> None:
-    """For a rank about to fail. An error leaves its threads alive, so such a save can still end.
-
-    Only the rank that is the cause holds on: after a lost rank the save would wait in vain.
-    """
-    if not _writing or failed_status() is not None:
-        return
-    holding = threading.Event()
-
-    def hold() -> None:
-        try:
-            with protect():
-                holding.set()
-                while _writing and failed_status() != _FOLLOWED:
-                    time.sleep(_POLL_SECONDS)
-        finally:
-            holding.set()
-
-    with contextlib.suppress(RuntimeError):  # no thread is to be had
-        threading.Thread(target=hold, name="unhang-save", daemon=True).start()
-        holding.wait()
+    return write
 
 
 def _tracking(executor: Any) -> Any:
@@ -129,7 +95,7 @@ def track_async_saves() -> None:
     _exit.after_jobs(report_unread_errors)
     for executor in (table.ASYNC_SAVE, table.ASYNC_THREAD, table.ASYNC_PROCESS):
         wrap(executor, _tracking)
-    wrap(table.DCP_WRITE, _note_writing)
+    wrap(table.DCP_WRITE, _holding_while_it_writes)
 
 
 def wait_for_async_saves() -> None:

@@ -6,6 +6,7 @@ import sys
 
 from unhang import _native
 from unhang._errors import Error
+from unhang._guard.guard import watched
 from unhang._run import script, session
 
 USAGE = """\
@@ -32,6 +33,5 @@ def main(argv: list[str]) -> int:
     except (OSError, ValueError, Error) as error:
         print(f"unhang run: {error}", file=sys.stderr)
         return 2
-    with session.watching():
-        run()
+    watched(run)
     return 0

@@ -85,9 +85,9 @@ def _hiding_default_group(world: Any, destroy: Callable[[], object]) -> Callable
     return run
 
 
-def follow(on_group: Callable[[], None], before_destroy: Callable[[], None]) -> None:
+def follow(on_group: Callable[[], None]) -> None:
     wrap(table.INIT_GROUP, functools.partial(_announcing, on_group))
-    wrap(table.DESTROY_GROUP, functools.partial(_never_blocking_an_error, before_destroy))
+    wrap(table.DESTROY_GROUP, _never_blocking_an_error)
 
 
 def _announcing(on_group: Callable[[], None], init: Function) -> Function:
@@ -101,9 +101,15 @@ def _announcing(on_group: Callable[[], None], init: Function) -> Function:
     return init_process_group
 
 
-def _never_blocking_an_error(
-    before_destroy: Callable[[], None], real_destroy: Function
-) -> Function:
+def _leave(group: Any) -> None:
+    """Before the destroy, as NCCL's waits for the node's other ranks, which may wait for this."""
+    from unhang.torch._guard.guard import leave
+
+    async_saves.wait_for_async_saves()
+    leave(group)
+
+
+def _never_blocking_an_error(real_destroy: Function) -> Function:
     c10d = sys.modules[table.DESTROY_GROUP.module]
 
     def destroy_now(*args: Any, **kwargs: Any) -> None:
@@ -111,7 +117,6 @@ def _never_blocking_an_error(
 
         async_saves.wait_for_async_saves()
         with destroying():
-            before_destroy()
             real_destroy(*args, **kwargs)
 
     @functools.wraps(real_destroy)
@@ -123,8 +128,12 @@ def _never_blocking_an_error(
         elif errors.is_success(sys.exc_info()[1]):
             with marks.label("destroy_process_group"):
                 wait_for_destroy()
+                _leave(group)
                 destroy()
         else:
+            from unhang.torch._guard import counts
+
+            counts.remember()
             if group is None or group is c10d.GroupMember.WORLD:
                 destroy = _hiding_default_group(c10d._world, destroy)
             _pending = _Destroy(destroy, _pending)

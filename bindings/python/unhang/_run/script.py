@@ -16,6 +16,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from unhang._guard.guard import watched
+
 _replaced_main: list[types.ModuleType] = []
 
 
@@ -84,7 +86,7 @@ def _run_file(path: str, source: bytes, arguments: list[str]) -> None:
         names["__cached__"] = None
     forgets_file = True
     try:
-        exec(code, names)
+        watched(exec, code, names)  # here too, as a signal handler can run in the `finally`
     except SystemExit:
         # Before 3.14, Python began to shut down from here, with the names still in place.
         forgets_file = sys.version_info >= (3, 14)

@@ -6,6 +6,9 @@ import importlib
 import re
 from typing import TYPE_CHECKING, Any
 
+from unhang import _native
+from unhang._patches import sends as _sends
+
 try:
     import torch as _torch
 except ModuleNotFoundError as _error:
@@ -22,6 +25,9 @@ if [int(part) for part in re.findall(r"\d+", _torch.__version__)[:2]] < [2, 6]:
         f"unhang.torch needs PyTorch 2.6 or later, but {_torch.__version__} is installed: "
         "run `pip install --upgrade torch`. The rest of unhang works without it."
     )
+
+if not _native.guard_disabled():
+    _sends.count_sends()  # now, as the guard may be made after the group's first call
 
 if TYPE_CHECKING:
     from ._guard.guard import guard

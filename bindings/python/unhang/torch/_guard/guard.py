@@ -9,11 +9,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from unhang import _native
 from unhang._guard.guard import Guard, open_guards
 from unhang._patches import async_saves
 
 if dist.is_available():
-    from unhang.torch._guard import probe, store
+    from unhang.torch._guard import counts, probe, store
 
 _HOST = ("gloo", "mpi", "fake")
 
@@ -26,20 +27,30 @@ def _backends() -> list[Any]:
     """Of every group, in the order in which torch shuts them down."""
     names = dist.distributed_c10d._world.pg_names
     groups = sorted(names, key=names.__getitem__, reverse=True)
-    found = [group._get_backend(device) for group in groups for device in group._device_types]
-    return list({id(backend): backend for backend in found}.values())
+    return [backend for group in groups for backend in counts.backends_of(group)]
 
 
 @contextlib.contextmanager
 def destroying() -> Iterator[None]:
     """Gloo's destructor waits for pending work. Reached through a group, torch 2.6 runs it with the
     GIL held; reached through the backend, without. So the backends are the last to go."""
-    with probe.groups_lock:
+    with counts.groups_lock:
+        counts.calls()
         backends = _backends()
         try:
             yield
         finally:
             del backends
+
+
+def leave(group: Any) -> None:
+    """Tells the job that this rank makes no more collectives on a group, or with None on any."""
+    with counts.groups_lock:
+        counts.calls()
+        is_default = group is None or group is dist.group.WORLD
+        is_group = isinstance(group, dist.ProcessGroup)
+        for name in [None] if is_default else counts.names_of(group) if is_group else []:
+            _native.guard_leave_group(name)
 
 
 def abort_groups() -> None:
@@ -80,9 +91,6 @@ class TorchGuard(Guard):
     def _before_finish(self) -> None:
         # Not in `clean`: a save still makes collectives, so the rank has not finished until it has.
         async_saves.wait_for_async_saves()
-
-    def _before_failure(self) -> None:
-        async_saves.hold_exit_for_async_saves()
 
     def _destroy(self) -> None:
         outer = [g for g in open_guards() if isinstance(g, TorchGuard) and g is not self]
