@@ -19,19 +19,19 @@
 namespace unhang::detail {
 
 class StoreCards {
-  using Store = c10::intrusive_ptr<::c10d::Store>;
+  using StorePtr = c10::intrusive_ptr<::c10d::Store>;
   using Bytes = std::vector<std::uint8_t>;
 
  public:
-  explicit StoreCards(const Store& store) : given_(store), bare_(store) {
-    while (Store under = under_prefix(bare_)) bare_ = under;
+  explicit StoreCards(const StorePtr& store) : given_(store), bare_(store) {
+    while (StorePtr under = under_prefix(bare_)) bare_ = under;
   }
 
   void publish(int rank, const std::string& card) {
     // An inner guard gives an empty card, and the outer one's must stay.
     if (card.empty()) return;
     std::vector<Place> places;
-    for (const Store& store : default_group_stores()) {
+    for (const StorePtr& store : default_group_stores()) {
       std::random_device random;
       const std::string offer = std::to_string(random()) + "-" + std::to_string(random());
       const Bytes name =
@@ -62,37 +62,37 @@ class StoreCards {
 
  private:
   struct Place {
-    Store store;
+    StorePtr store;
     std::string folder;
   };
 
   /// PrefixStore has no public way to read its prefix.
   struct Prefixed : ::c10d::PrefixStore {
-    static const std::string& prefix(const Store& store) {
+    static const std::string& prefix(const StorePtr& store) {
       return static_cast<const PrefixStore&>(*store).*(&Prefixed::prefix_);
     }
   };
 
-  static Store under_prefix(const Store& store) {
+  static StorePtr under_prefix(const StorePtr& store) {
     auto* const prefixed = dynamic_cast<::c10d::PrefixStore*>(store.get());
-    return prefixed != nullptr ? prefixed->getUnderlyingStore() : Store();
+    return prefixed != nullptr ? prefixed->getUnderlyingStore() : StorePtr();
   }
 
-  static Store with_prefix(const char* prefix, const Store& store) {
+  static StorePtr with_prefix(const char* prefix, const StorePtr& store) {
     return c10::make_intrusive<::c10d::PrefixStore>(prefix, store);
   }
 
   /// `init_process_group` puts "default_pg" on a store that it makes itself, "0/" on any store for
   /// the default group, and a device's name on that for a backend. Any of them may have been given.
-  std::vector<Store> default_group_stores() const {
-    for (const Store& store : {given_, under_prefix(given_)}) {
+  std::vector<StorePtr> default_group_stores() const {
+    for (const StorePtr& store : {given_, under_prefix(given_)}) {
       if (under_prefix(store) && Prefixed::prefix(store) == "0/") return {store};
     }
     return {with_prefix("0/", given_), with_prefix("0/", with_prefix("default_pg", given_))};
   }
 
-  Store given_;
-  Store bare_;
+  StorePtr given_;
+  StorePtr bare_;
   std::mutex mutex_;
   std::vector<Place> places_;
 };
