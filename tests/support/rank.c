@@ -261,6 +261,7 @@ static long obey(const char* command, char* text) {
     const struct sigaction action = {.sa_sigaction = chain, .sa_flags = SA_SIGINFO};
     return sigaction((int)number, &action, &before_chaining);
   }
+  ON("ignore") return signal((int)number, SIG_IGN) == SIG_ERR;
   ON("close") return close((int)number);
   ON("log-to") return dup2(open("log", O_WRONLY | O_CREAT | O_APPEND, 0600), (int)number);
   ON("is-open") return fcntl((int)number, F_GETFD) != -1;

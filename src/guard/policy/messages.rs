@@ -34,6 +34,8 @@ pub enum Event {
     Configure(Limits),
     /// This rank starts over, for a lifeline with this guard number.
     Connect(Rank, u32),
+    /// A new job begins while the last one's `clean` still runs. Its sections stay open.
+    StartOver,
     News(News),
     /// The engine was looked at, then.
     Sampled(Sample, Instant),

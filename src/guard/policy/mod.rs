@@ -23,4 +23,4 @@ mod uneven;
 pub use messages::{Action, Event, Readings};
 pub use preemption::Ruling;
 pub use sections::{Needs, OpenSection};
-pub use state::{LAST_WORDS, Outcome, Policy};
+pub use state::{History, LAST_WORDS, Outcome, Policy};

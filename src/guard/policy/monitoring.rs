@@ -59,6 +59,10 @@ impl Monitoring {
         self.activity.idle(now)
     }
 
+    pub fn last_advance(&self) -> Option<Instant> {
+        self.activity.idle_since()
+    }
+
     pub fn due(&self) -> Deadline {
         self.due
     }

@@ -46,7 +46,7 @@ impl Cluster {
             place.clone(),
             "h".into(),
             MAIN_THREAD,
-            0,
+            Default::default(),
             self.now,
         );
         let process = Process {
@@ -274,6 +274,21 @@ fn a_signal_that_reaches_a_rank_after_the_culprits_failure_still_counts() {
         assert_eq!(job.statuses()[0], status);
         job.run(541.0);
         assert_eq!(job.statuses(), [Some(75), Some(1)]);
+    }
+}
+
+#[test]
+fn a_signal_lapses_once_the_rank_has_trained_on() {
+    for (seconds_of_training, status) in [(20, None), (40, Some(75))] {
+        let mut job = Cluster::new(2);
+        job.send(0, Event::Signalled("SIGUSR1".into()));
+        for _ in 0..seconds_of_training {
+            job.ranks[0].steps += 1;
+            job.run(1.0);
+        }
+        job.raise(1, "boom");
+        job.run(15.0);
+        assert_eq!(job.statuses()[0], status);
     }
 }
 

@@ -7,15 +7,19 @@ use crate::Deadline;
 use crate::lifeline::{CauseKind, Fact};
 
 /// A launcher signals its ranks one after another, and the first may be dead before the last knows.
-const SIGNAL_SKEW: Duration = Duration::from_millis(20);
+const SKEW_ON_ONE_HOST: Duration = Duration::from_millis(20);
+const SKEW_BETWEEN_HOSTS: Duration = Duration::from_secs(1);
+/// A rank that still advances this long after a signal has not taken it as the end.
+const SIGNAL_LAPSES: Duration = Duration::from_secs(30);
+/// How long a signal that was let go has to reach the program, before the next may be held.
+const REDELIVERY: Duration = Duration::from_millis(200);
 
 /// Sections hold a signal for their limit at most, so that they cannot make a process immortal.
 #[derive(Default)]
 pub struct SignalHold {
     arrived: Option<Instant>,
     limit: Option<Duration>,
-    /// Until the sections have ended, so that the signal is not caught again on its way.
-    is_spent: bool,
+    let_go: Option<Instant>,
 }
 
 impl SignalHold {
@@ -24,25 +28,30 @@ impl SignalHold {
         let is_new = is_waiting && self.arrived.is_none();
         self.arrived = self.arrived.or(Some(now)).filter(|_| is_waiting);
         self.limit = limit;
-        self.is_spent = limit.is_some() && (self.is_spent || self.end() <= Deadline::At(now));
+        if self.next_change() <= Deadline::At(now) {
+            self.let_go = self.let_go.xor(Some(now));
+        }
         is_new && self.is_on()
     }
 
     pub fn is_on(&self) -> bool {
-        self.limit.is_some() && !self.is_spent
+        self.limit.is_some() && self.let_go.is_none()
     }
 
-    pub fn end(&self) -> Deadline {
-        let times = self.arrived.zip(self.limit);
-        times.map_or(Deadline::Never, |(arrived, limit)| {
-            Deadline::At(arrived).plus(limit)
+    pub fn next_change(&self) -> Deadline {
+        let times = self
+            .let_go
+            .zip(Some(REDELIVERY))
+            .or(self.arrived.zip(self.limit));
+        times.map_or(Deadline::Never, |(since, span)| {
+            Deadline::At(since).plus(span)
         })
     }
 }
 
 /// A signal that went to the whole job has each rank save in its own time, and one that is quick
 /// must not end the others. The signal that a launcher sends because of a failure earns nothing.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Reprieve {
     signal: Option<(String, Instant)>,
     until: Option<Deadline>,
@@ -50,23 +59,40 @@ pub struct Reprieve {
 
 impl Reprieve {
     pub fn note(&mut self, signal: String, context: &mut Context) {
-        context.enrol(Fact::Signalled);
+        // This rank may be dead before it can say more. The other signals are often routine.
+        if ["SIGINT", "SIGTERM"].contains(&signal.as_str()) {
+            context.enrol(Fact::Signalled);
+        }
         if self.until.is_none() {
             self.signal = Some((signal, context.readings.now));
         }
     }
 
-    pub fn update(&mut self, failing_since: Option<Instant>, context: &Context) {
+    /// `advanced` is when this rank last did, unless it is on its way to an agreed stop.
+    pub fn update(
+        &mut self,
+        failing_since: Option<Instant>,
+        advanced: Option<Instant>,
+        context: &mut Context,
+    ) {
+        self.signal.take_if(|(_, arrived)| {
+            self.until.is_none() && advanced > Some(*arrived + SIGNAL_LAPSES)
+        });
         let (Some((_, arrived)), Some(cause)) = (&self.signal, context.replica().cause()) else {
             return;
         };
         let failed = failing_since.unwrap_or(context.readings.now);
-        let skew = SIGNAL_SKEW * u32::from(cause.kind == CauseKind::Lost);
+        let skew = match cause.kind {
+            CauseKind::Lost if cause.host == context.here.host => SKEW_ON_ONE_HOST,
+            CauseKind::Lost => SKEW_BETWEEN_HOSTS,
+            _ => Duration::ZERO,
+        };
         let culprit_got_one =
             context.replica().signalled().contains(cause.rank) && cause.rank != context.here.rank;
         let until = Deadline::At(*arrived).plus(context.limits.protect);
         if (*arrived <= failed + skew || culprit_got_one) && !context.has_passed(until) {
             self.until = Some(until);
+            context.enrol(Fact::Signalled);
         }
     }
 

@@ -36,6 +36,14 @@ pub struct Outcome {
     pub exit_status: i32,
 }
 
+/// What a process's earlier guards leave to its next one.
+#[derive(Clone, Default)]
+pub struct History {
+    /// The first guard number since the process last recovered from a failure.
+    healthy_from: u32,
+    reprieve: Reprieve,
+}
+
 pub struct Policy {
     limits: Limits,
     rank: Rank,
@@ -64,13 +72,12 @@ struct Parts {
 }
 
 impl Policy {
-    /// `healthy_from` is the first guard number since this process last recovered from a failure.
     pub fn new(
         limits: Limits,
         rank: Rank,
         host: String,
         main_thread: i64,
-        healthy_from: u32,
+        history: History,
         now: Instant,
     ) -> Self {
         let parts = Parts {
@@ -80,8 +87,8 @@ impl Policy {
             sections: Sections::default(),
             preemption: Preemption::default(),
             monitoring: Monitoring::new(now),
-            carry: Carry::new(healthy_from),
-            reprieve: Reprieve::default(),
+            carry: Carry::new(history.healthy_from),
+            reprieve: history.reprieve,
             term: SignalHold::default(),
             interrupt: SignalHold::default(),
             may_abort: false,
@@ -136,6 +143,12 @@ impl Policy {
                 self.parts.preemption = Preemption::default();
                 self.parts.monitoring.expect_ranks(now);
             }
+            Event::StartOver => {
+                self.replicas = Replicas::default();
+                self.parts.machine = Machine::default();
+                self.parts.preemption = Preemption::default();
+                self.parts.monitoring = Monitoring::new(now);
+            }
             other => return other,
         }
         Event::Tick
@@ -189,7 +202,7 @@ impl Policy {
         } = &self.parts;
         let timers = preemption.timers(self.limits.agree).into_iter();
         timers
-            .chain([term.end(), interrupt.end()])
+            .chain([term.next_change(), interrupt.next_change()])
             .filter(|&time| time > Deadline::At(now))
             .fold(machine.wake_at(&self.limits, now), Deadline::min)
             .min(if self.is_over() {
@@ -197,6 +210,19 @@ impl Policy {
             } else {
                 monitoring.due()
             })
+    }
+
+    /// Brings `history` up to date, at the end. `next_number` is the next guard's.
+    pub fn bequeath(&self, history: &mut History, next_number: u32) {
+        match self.is_failing() {
+            true => {
+                *history = History {
+                    healthy_from: next_number,
+                    ..History::default()
+                }
+            }
+            false => history.reprieve = self.parts.reprieve.clone(),
+        }
     }
 
     /// Only reports show it, so it is no event.
@@ -377,7 +403,12 @@ impl Parts {
         self.carry.update(context);
         self.announcer.explain(self.monitoring.sample(), context);
         let view = loop {
-            self.reprieve.update(self.machine.failing_since(), context);
+            let advanced = self
+                .monitoring
+                .last_advance()
+                .filter(|_| self.preemption.ruling() == Ruling::GoOn);
+            self.reprieve
+                .update(self.machine.failing_since(), advanced, context);
             let view = self.view(context);
             let outputs = self.machine.on(
                 std::mem::replace(&mut input, Input::Tick),

@@ -8,6 +8,7 @@ use super::member::Member;
 use super::owner::Runtime;
 use super::steps::STEPS;
 use crate::guard::config::Settings;
+use crate::guard::policy::History;
 use crate::lifeline::NetworkOptions;
 use crate::os::fork::PerProcess;
 use crate::os::monitor::Monitor;
@@ -18,9 +19,8 @@ use crate::{Deadline, Error, Result, Status};
 #[derive(Default)]
 struct Process {
     active: Monitor<Option<Arc<Runtime>>>,
-    /// Held while a runtime starts or ends, as they share the signals and the step count. It has
-    /// the first guard number since this process last recovered from a failure.
-    changeover: Monitor<u32>,
+    /// Held while a runtime starts or ends, as they share the signals and the step count.
+    changeover: Monitor<History>,
     next_guard_number: AtomicU32,
 }
 
@@ -33,30 +33,29 @@ pub fn get() -> Option<Arc<Runtime>> {
 /// Adds `member` to the active runtime, or to a new one.
 pub fn join(member: &Arc<Member>, settings: &Settings) -> Result<Arc<Runtime>> {
     loop {
-        let healthy_from = PROCESS.get().changeover.lock();
-        let runtime = get().map_or_else(|| start(settings, *healthy_from), Ok)?;
-        if runtime
-            .update(|state| {
-                state
-                    .takes_new_guards()
-                    .then(|| state.add(member, settings))
-            })
-            .is_some()
-        {
+        let history = PROCESS.get().changeover.lock();
+        let runtime = get().map_or_else(|| start(settings, history.clone()), Ok)?;
+        if runtime.update(|state| state.admit(member, settings)) {
             return Ok(runtime);
         }
-        drop(healthy_from);
-        end(&runtime);
+        // The job that is being cleaned up says its goodbye, and the new one takes its place.
+        runtime.wait(Deadline::Never, |state| {
+            !state.has_lifeline() || state.takes_new_guards()
+        });
+        if runtime.read().members().is_empty() {
+            drop(history);
+            end(&runtime);
+        }
     }
 }
 
-fn start(settings: &Settings, healthy_from: u32) -> Result<Arc<Runtime>> {
+fn start(settings: &Settings, history: History) -> Result<Arc<Runtime>> {
     fn divert_steps() {
         STEPS.get().divert();
     }
     STEPS.get().reset();
     signals::begin(&(divert_steps as fn()));
-    let runtime = Runtime::start(settings, healthy_from).inspect_err(|_| signals::end())?;
+    let runtime = Runtime::start(settings, history).inspect_err(|_| signals::end())?;
     *PROCESS.get().active.lock() = Some(Arc::clone(&runtime));
     Ok(runtime)
 }
@@ -64,7 +63,7 @@ fn start(settings: &Settings, healthy_from: u32) -> Result<Arc<Runtime>> {
 /// No deadline, no thread, no socket and no signal handler is left.
 pub fn end(runtime: &Arc<Runtime>) {
     let process = PROCESS.get();
-    let mut healthy_from = process.changeover.lock();
+    let mut history = process.changeover.lock();
     if process
         .active
         .lock()
@@ -73,13 +72,14 @@ pub fn end(runtime: &Arc<Runtime>) {
     {
         return;
     }
-    if runtime.read().policy().is_failing() {
-        *healthy_from = process.next_guard_number.load(SeqCst);
-    }
+    runtime
+        .read()
+        .policy()
+        .bequeath(&mut history, process.next_guard_number.load(SeqCst));
     let clear_up = runtime.stop();
     signals::end();
     STEPS.get().let_through();
-    drop(healthy_from);
+    drop(history);
     clear_up();
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::output::Output;
 use super::state::State;
 use crate::guard::config::Settings;
-use crate::guard::policy::{Event, Outcome};
+use crate::guard::policy::{Event, History, Outcome};
 use crate::os::monitor::{Locked, Monitor};
 use crate::os::poll::{Poll, Waker};
 use crate::os::{thread, wakeup};
@@ -34,9 +34,9 @@ fn install_waker() -> std::io::Result<Arc<Waker>> {
 }
 
 impl Runtime {
-    pub(super) fn start(settings: &Settings, healthy_from: u32) -> Result<Arc<Self>> {
+    pub(super) fn start(settings: &Settings, history: History) -> Result<Arc<Self>> {
         let output = Output::new();
-        let state = Monitor::new(State::new(settings, healthy_from, output.clone())?);
+        let state = Monitor::new(State::new(settings, history, output.clone())?);
         let runtime = Arc::new(Self {
             state,
             output,

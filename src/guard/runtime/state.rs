@@ -14,7 +14,7 @@ use super::output::Output;
 use super::steps::STEPS;
 use super::watchdog::Watchdog;
 use crate::guard::config::{self, HookKind, Sample, Settings};
-use crate::guard::policy::{Action, Event, LAST_WORDS, Policy, Readings};
+use crate::guard::policy::{Action, Event, History, LAST_WORDS, Policy, Readings};
 use crate::guard::report::cause::EXIT_FAILED;
 use crate::guard::report::documents;
 use crate::lifeline::{Lifeline, NetworkOptions, RankSet};
@@ -48,7 +48,7 @@ fn now_us() -> u64 {
 }
 
 impl State {
-    pub(super) fn new(settings: &Settings, healthy_from: u32, output: Output) -> Result<Self> {
+    pub(super) fn new(settings: &Settings, history: History, output: Output) -> Result<Self> {
         let (host, main_thread) = (process::host_name(), std::process::id().into());
         Ok(Self {
             policy: Policy::new(
@@ -56,7 +56,7 @@ impl State {
                 settings.rank.clone(),
                 host,
                 main_thread,
-                healthy_from,
+                history,
                 Instant::now(),
             ),
             members: Vec::new(),
@@ -317,11 +317,21 @@ impl State {
                 .any(|member| member.was_left_by_this_thread())
     }
 
-    pub(super) fn add(&mut self, member: &Arc<Member>, settings: &Settings) {
+    /// False if the last job has yet to leave the lifeline, or is about to end this runtime.
+    pub(super) fn admit(&mut self, member: &Arc<Member>, settings: &Settings) -> bool {
+        if !self.takes_new_guards() {
+            self.leave_lifeline();
+            if self.has_lifeline() || self.members.is_empty() {
+                return false;
+            }
+            STEPS.get().reset();
+            self.send(Event::StartOver);
+        }
         self.members.push(Arc::clone(member));
         self.report_path = settings.report_path.clone().or(self.report_path.take());
         self.scope = settings.scope.clone().or(self.scope.take());
         self.apply_settings();
+        true
     }
 
     /// The caller has a reference of its own.

@@ -1,12 +1,16 @@
 //! Puts a handler in front of the program's action for a signal, and takes it away again.
 //!
 //! Each action that is covered gets an entry point of its own. So a handler that the program puts
-//! over ours, and that calls ours in turn, reaches the action before it, and never itself.
+//! over ours, and that calls ours in turn, reaches the action before it. One delivery is filtered
+//! once, and passes no entry point twice, however the handlers are chained.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst};
 
-use once_cell::race::{OnceBox, OnceRef};
+use once_cell::race::OnceRef;
+
+use crate::os::process;
 
 pub const SIGNAL_COUNT: usize = 65;
 
@@ -15,47 +19,86 @@ type Entry = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 /// Gets the signal and whether the program handles it, and says whether to pass it on.
 pub type Filter = fn(i32, bool) -> bool;
 
+/// What the program does with a signal.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Disposition {
+    Default,
+    Ignored,
+    Handled,
+}
+
+struct Slot {
+    /// The action behind each entry point. None is freed, as a handler may be reading it.
+    covered: [AtomicPtr<libc::sigaction>; 8],
+    next: AtomicUsize,
+    /// The delivery that is being passed on: see [`Delivery`].
+    delivery: [AtomicUsize; 4],
+}
+
+/// Its thread, a place on its stack, how far above that its context lies, and the entry points passed.
+type Delivery = [usize; 4];
+
 #[rustfmt::skip]
-static ENTRIES: [Entry; 16] = [
+static ENTRIES: [Entry; 8] = [
     enter::<0>, enter::<1>, enter::<2>, enter::<3>, enter::<4>, enter::<5>, enter::<6>, enter::<7>,
-    enter::<8>, enter::<9>, enter::<10>, enter::<11>, enter::<12>, enter::<13>, enter::<14>, enter::<15>,
 ];
-/// For each signal, the action behind each entry point. None is freed: a handler may be reading it.
-static COVERED: [[OnceBox<libc::sigaction>; 16]; SIGNAL_COUNT] =
-    [const { [const { OnceBox::new() }; 16] }; SIGNAL_COUNT];
+static SLOTS: [Slot; SIGNAL_COUNT] = [const {
+    Slot {
+        covered: [const { AtomicPtr::new(std::ptr::null_mut()) }; 8],
+        next: AtomicUsize::new(0),
+        delivery: [const { AtomicUsize::new(0) }; 4],
+    }
+}; SIGNAL_COUNT];
 static FILTER: OnceRef<'static, Filter> = OnceRef::new();
+
+impl Slot {
+    fn behind(&self, index: usize) -> Option<&'static libc::sigaction> {
+        // SAFETY: NULL or a leaked box.
+        unsafe { self.covered[index].load(SeqCst).as_ref() }
+    }
+
+    /// An action that was seen lately keeps its entry point, so memory grows only with new handlers.
+    fn entry_for(&self, action: libc::sigaction) -> Entry {
+        let key = |action: &libc::sigaction| (action.sa_sigaction, action.sa_flags);
+        let known =
+            (0..ENTRIES.len()).find(|&index| self.behind(index).map(key) == Some(key(&action)));
+        ENTRIES[known.unwrap_or_else(|| {
+            let index = self.next.fetch_add(1, SeqCst) % ENTRIES.len();
+            self.covered[index].store(Box::into_raw(Box::new(action)), SeqCst);
+            index
+        })]
+    }
+
+    fn set_delivery(&self, delivery: Delivery) {
+        (self.delivery.iter().zip(delivery)).for_each(|(word, value)| word.store(value, SeqCst));
+    }
+}
 
 /// The filter must be async-signal-safe, and the same each time.
 pub fn set_filter(filter: &'static Filter) {
     let _ = FILTER.set(filter);
 }
 
-/// Covers or uncovers the signal, as `is_wanted` says when told whether the program handles it.
-/// If the program has put another handler over ours, that one is the program's action.
-pub fn arrange(signal: i32, is_wanted: impl FnOnce(bool) -> bool) {
-    let current = exchange(signal, None);
-    let covered = &COVERED[signal as usize];
-    let behind = ENTRIES
+/// Covers or uncovers the signal, as `is_wanted` says. If the program has put another handler over
+/// ours, that one is the program's action.
+pub fn arrange(signal: i32, is_wanted: impl FnOnce(Disposition) -> bool) {
+    let (slot, current) = (&SLOTS[signal as usize], exchange(signal, None));
+    let ours = ENTRIES
         .iter()
-        .position(|&entry| entry as usize == current.sa_sigaction)
-        .and_then(|index| covered[index].get());
-    let next = match (behind, is_wanted(is_handler(behind.unwrap_or(&current)))) {
+        .position(|&entry| entry as usize == current.sa_sigaction);
+    let behind = ours.and_then(|index| slot.behind(index));
+    let next = match (behind, is_wanted(disposition(behind.unwrap_or(&current)))) {
         (Some(&theirs), false) => theirs,
         (None, true) => {
-            let key = |action: &libc::sigaction| (action.sa_sigaction, action.sa_flags);
-            let is_its_place =
-                |place: &OnceBox<_>| key(place.get_or_init(|| Box::new(current))) == key(&current);
-            let Some(index) = covered.iter().position(is_its_place) else {
-                return;
-            };
             // A program with a handler may count on its calls being interrupted, as Python does.
-            let flags = if is_handler(&current) {
-                current.sa_flags & (libc::SA_RESTART | libc::SA_ONSTACK | libc::SA_NODEFER)
-            } else {
-                libc::SA_RESTART | libc::SA_ONSTACK
+            let flags = match disposition(&current) {
+                Disposition::Handled => {
+                    current.sa_flags & (libc::SA_RESTART | libc::SA_ONSTACK | libc::SA_NODEFER)
+                }
+                _ => libc::SA_RESTART | libc::SA_ONSTACK,
             };
             libc::sigaction {
-                sa_sigaction: ENTRIES[index] as usize,
+                sa_sigaction: slot.entry_for(current) as usize,
                 sa_flags: flags | libc::SA_SIGINFO,
                 ..current
             }
@@ -69,8 +112,12 @@ pub fn arrange(signal: i32, is_wanted: impl FnOnce(bool) -> bool) {
     }
 }
 
-fn is_handler(action: &libc::sigaction) -> bool {
-    ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction)
+fn disposition(action: &libc::sigaction) -> Disposition {
+    match action.sa_sigaction {
+        libc::SIG_DFL => Disposition::Default,
+        libc::SIG_IGN => Disposition::Ignored,
+        _ => Disposition::Handled,
+    }
 }
 
 fn exchange(signal: i32, new: Option<&libc::sigaction>) -> libc::sigaction {
@@ -88,19 +135,43 @@ extern "C" fn enter<const INDEX: usize>(
     info: *mut libc::siginfo_t,
     context: *mut c_void,
 ) {
-    let covered = COVERED.get(signal as usize);
-    let Some(theirs) = covered.and_then(|covered| covered[INDEX].get()) else {
+    deliver(INDEX, signal, info, context);
+}
+
+#[inline(never)]
+fn deliver(index: usize, signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    let slot = SLOTS.get(signal as usize);
+    let Some((slot, theirs)) = slot.and_then(|slot| Some((slot, slot.behind(index)?))) else {
         return;
     };
     // SAFETY: errno's place is always valid.
     let errno = unsafe { *libc::__errno_location() };
-    let passes = FILTER
-        .get()
-        .is_none_or(|filter| filter(signal, is_handler(theirs)));
+    let (thread, place) = (process::thread_id() as usize, (&raw const errno).addr());
+    let distance = context.addr().wrapping_sub(place);
+    let outer @ [outer_thread, outer_place, outer_distance, passed] =
+        slot.delivery.each_ref().map(|word| word.load(SeqCst));
+    // A handler that jumped out has left its delivery behind. A new one has its context as near.
+    let is_chained = thread == outer_thread && place < outer_place && distance != outer_distance;
+    let has_handler = disposition(theirs) == Disposition::Handled;
+    let passes = match is_chained {
+        true => passed & 1 << index == 0,
+        false => FILTER
+            .get()
+            .is_none_or(|filter| filter(signal, has_handler)),
+    };
     // SAFETY: as above.
     unsafe { *libc::__errno_location() = errno };
     if passes {
+        let (during, after) = match is_chained {
+            true => (
+                [thread, outer_place, outer_distance, passed | 1 << index],
+                outer,
+            ),
+            false => ([thread, place, distance, 1 << index], Delivery::default()),
+        };
+        slot.set_delivery(during);
         pass_on(theirs, signal, info, context);
+        slot.set_delivery(after);
     }
 }
 

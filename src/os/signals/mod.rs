@@ -14,6 +14,7 @@ pub use names::{can_request_stop, name, number};
 use once_cell::race::OnceRef;
 
 use super::wakeup;
+use chain::Disposition;
 
 /// What launchers and schedulers send to have a program save and end.
 const WATCHED: [i32; 5] = [SIGINT, SIGTERM, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2];
@@ -128,8 +129,12 @@ pub fn take_handled() -> Option<i32> {
 
 fn arrange(signal: i32) {
     let is_watched = WATCHED.contains(&signal) && OWNER.load(SeqCst) != 0;
-    chain::arrange(signal, |has_handler| {
-        STOPS.has(signal) || HELD.has(signal) || (is_watched && has_handler)
+    chain::arrange(signal, |theirs| match theirs {
+        _ if STOPS.has(signal) => true,
+        Disposition::Default => HELD.has(signal),
+        // There is nothing to hold, and a program that it starts must ignore the signal too.
+        Disposition::Ignored => false,
+        Disposition::Handled => HELD.has(signal) || is_watched,
     });
 }
 

@@ -68,6 +68,50 @@ def test_a_handler_that_chains_or_never_returns_works_as_before(cluster):
     assert_ends_well([rank])
 
 
+def test_a_handler_that_chains_to_itself_through_ours_runs_once(cluster):
+    rank = cluster.start()
+    rank.send(f"chain {USR1}", "enter", f"chain {USR1}", "watch", f"raise {USR1}")
+    rank.expect("raise")
+    assert [word for word, _ in rank.heard[4:]] == ["chained", "raise"]
+
+
+def test_a_second_ctrl_c_gets_through_a_chain_of_handlers(cluster):
+    rank = cluster.start()
+    rank.send(f"handle {INT}", "enter", f"chain {INT}", "protect", *[f"raise {INT}"] * 2, "steps")
+    rank.expect("steps")
+    assert [word for word, _ in rank.heard[4:-1]] == ["raise", "chained", "handled", "raise"]
+
+
+def test_an_ignored_signal_stays_ignored_in_a_section(cluster):
+    (rank,) = cluster.job(1)
+    assert [rank.do(command) for command in (f"ignore {INT}", "protect")] == [OK, OK]
+    assert (rank.catches(TERM), rank.catches(INT)) == (True, False)
+
+
+def test_a_hold_that_ran_out_does_not_spoil_the_next(cluster):
+    (rank,) = cluster.job(1)
+    rank.send(f"handle {TERM}", f"protect 100 {BACKGROUND}", f"raise {TERM}")
+    rank.expect("handled")
+    rank.send("sleep 300000", "protect", f"raise {TERM}", "steps")
+    rank.expect("steps")
+    assert rank.heard.count(("handled", 1)) == 1
+
+
+def test_a_signal_in_one_guard_earns_time_in_the_next(cluster):
+    (rank,) = cluster.job(1, **HAIR_TRIGGER)
+    rank.send(f"handle {TERM}", "watch", f"raise {TERM}", "finish", "free", "enter", "fail boom")
+    wait_for_words([rank], "may be saving")
+    assert_stay_alive([rank], 0.5)
+
+
+def test_a_guard_that_is_entered_during_clean_cuts_no_section_of_that(cluster):
+    ranks = cluster.job(2, HOOK_clean="wait", UNHANG_JOIN=0)
+    ranks[0].send("finish", "protect", f"raise {TERM}", "thread enter 1")
+    assert (ranks[0].expect("enter"), ranks[0].do("step")) == (OK, OK)
+    ranks[0].send("unprotect")
+    assert ranks[0].wait() == -TERM
+
+
 def test_a_section_of_the_main_thread_holds_the_first_ctrl_c(cluster):
     (rank,) = cluster.job(1)
     assert [rank.do(command) for command in ("protect", f"raise {INT}", "step")] == [OK] * 3
