@@ -18,6 +18,8 @@ mod error;
 mod file;
 pub mod guard;
 #[doc(hidden)]
+pub mod inspect;
+#[doc(hidden)]
 pub mod lifeline;
 mod memory;
 pub mod once;
