@@ -46,3 +46,5 @@ mod section_server;
 mod terminate;
 
 mod feed;
+
+mod inspect;

@@ -9,11 +9,11 @@ pub struct Options {
     pub native: Native,
     /// Whether to look up native frames' functions and lines, which reads files.
     pub symbols: bool,
-    /// The most threads. The main thread and those with Python frames are kept first.
+    /// The most threads. The main thread is kept first, then busy ones, then Python's.
     pub max_threads: usize,
     /// The most frames of one thread. The middle of a deeper stack is cut.
     pub max_frames: usize,
-    /// The longest wait for symbols, whose files may be on a dead server.
+    /// The longest wait, as a file may be on a dead server. What is known by then is given.
     pub timeout: Duration,
 }
 

@@ -112,7 +112,7 @@ pub struct Stack {
     pub cut: Option<Cut>,
     /// Whether outer frames are missing: the walk met its bound, or could not go on.
     pub lacks_outer_frames: bool,
-    /// Whether its Python frames changed under every try, and are left out.
+    /// Whether inner frames are missing, as its Python frames changed under every try.
     pub is_torn: bool,
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use crate::Deadline;
 
 /// A thread that has been neither joined nor detached.
-pub struct Joinable(libc::pthread_t);
+pub struct Joinable(pub(super) libc::pthread_t);
 
 // SAFETY: any thread may join another.
 unsafe impl Send for Joinable {}

@@ -3,16 +3,21 @@
 //! It may import only the crate's errors, deadlines and text.
 
 pub mod at_exit;
+pub mod bare_thread;
 pub mod fork;
 pub mod fork_lock;
+pub mod interrupt;
 pub mod join;
 pub mod loader;
 pub mod monitor;
 pub mod output;
+pub mod own_memory;
+pub mod peer_thread;
 pub mod poll;
 pub mod process;
 pub mod python;
 pub mod signals;
+pub mod system_calls;
 pub mod tcp;
 pub mod terminal;
 pub mod tether;

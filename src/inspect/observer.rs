@@ -1,0 +1,240 @@
+//! Reads the threads' stacks, the cheapest and surest first: Python, return addresses, names, lines.
+//!
+//! No thread is stopped. One whose CPU clock stood still while it was read has not moved, so all
+//! that was read of it belongs together.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::elf::{Bytes, Module, Modules};
+use super::findings::{Call, Seen, cut_middle};
+use super::helper::{Step, TOO_SLOW, Work};
+use super::library;
+use super::native::{self, NativeStack, Registers, Unwinder};
+use super::options::{Native, Options};
+use super::python::{Python, PythonStack, ThreadState};
+use super::snapshot::{Gap, Stack, State};
+use super::tasks::Task;
+use crate::Deadline;
+use crate::os::interrupt;
+
+/// How often a thread that keeps waking is unwound.
+const TRIES: usize = 4;
+/// How long a running thread is given to get a core, and so to take a signal or fall asleep.
+const TURN: Duration = Duration::from_millis(200);
+
+struct Observer<'a> {
+    work: &'a Work,
+    options: &'a Options,
+    modules: &'a Modules,
+    python: Option<Python>,
+    states: BTreeMap<u32, Vec<ThreadState>>,
+    unwinder: Unwinder<'a>,
+    /// The caller's frames below this address are the snapshot's own.
+    caller_frame: u64,
+}
+
+pub fn observe(work: &Work, options: &Options, caller_frame: u64) {
+    let modules = Modules::read().unwrap_or_else(|why| {
+        work.lacks(Gap::NativeFrames(format!("/proc/self/maps: {why}")));
+        Modules::default()
+    });
+    let mut observer = Observer {
+        work,
+        options,
+        modules: &modules,
+        python: None,
+        states: BTreeMap::new(),
+        unwinder: Unwinder::new(&modules),
+        caller_frame,
+    };
+    if work.may(&Step::Python) {
+        observer.find_python();
+        observer.each_thread(&Step::Python, |observer, seen| observer.look(seen, None));
+    }
+    if options.native != Native::None {
+        observer.each_thread(&Step::Unwinding, Observer::unwind);
+        if options.symbols {
+            observer.name_addresses();
+        }
+    }
+}
+
+impl Observer<'_> {
+    fn find_python(&mut self) {
+        let Some((version, python)) = Python::find(self.modules) else {
+            return;
+        };
+        let why = |why| Gap::PythonFrames(format!("this is Python {version}, and {why}"));
+        self.python = python.map_err(|it| self.work.lacks(why(it))).ok();
+        self.work.findings().python = Some(version);
+        self.states = self
+            .python
+            .as_ref()
+            .map(Python::threads)
+            .unwrap_or_default();
+        let holders = self.states.keys().filter(|&&id| self.holds_gil(id));
+        let holders: Vec<_> = holders.collect();
+        // The sort is stable, so the order that there is breaks ties.
+        self.work.findings().threads.sort_by_key(|it| {
+            let is_idle = it.task.state == State::Sleeping && !holders.contains(&&it.task.id);
+            (
+                !it.thread.is_main,
+                is_idle,
+                !self.states.contains_key(&it.task.id),
+            )
+        });
+    }
+
+    fn holds_gil(&self, id: u32) -> bool {
+        let both = self.python.as_ref().zip(self.states.get(&id));
+        both.is_some_and(|(python, states)| states.iter().any(|it| python.holds_gil(it)))
+    }
+
+    fn each_thread(&mut self, step: &Step, read: impl Fn(&mut Self, &mut Seen)) {
+        let count = self.work.findings().threads.len();
+        for index in 0..count.min(self.options.max_threads) {
+            if !self.work.may(step) {
+                return;
+            }
+            let mut seen = self.work.findings().threads[index].clone();
+            read(self, &mut seen);
+            self.work.findings().threads[index] = seen;
+        }
+    }
+
+    /// Brings the thread up to date, with the native frames that `unwind` gives below a boundary.
+    fn look(&mut self, seen: &mut Seen, unwind: Option<(Registers, Bytes)>) {
+        if unwind.is_none() {
+            refresh(&mut seen.task);
+        }
+        let (task, thread) = (&seen.task, &mut seen.thread);
+        thread.sleeps_in = task.sleeps_in();
+        thread.holds_gil = self.holds_gil(task.id);
+        let mut python = PythonStack::default();
+        if let Some((interpreter, states)) = self.python.as_mut().zip(self.states.get(&task.id)) {
+            // A thread has a state in each interpreter that it is in, and for one that it starts.
+            let mut stacks = states
+                .iter()
+                .map(|it| interpreter.stack(it, || task.has_run()));
+            python = (stacks.find(|it| it.is_torn || !it.frames.is_empty())).unwrap_or_default();
+            let names = states
+                .iter()
+                .take(if unwind.is_none() { states.len() } else { 0 });
+            if let Some(name) = names.into_iter().find_map(|it| interpreter.name(it)) {
+                thread.name = name;
+            }
+        }
+        let mut native = NativeStack::default();
+        let mut lacks_outer_frames = python.lacks_outer_frames;
+        if let Some((registers, stack)) = unwind.filter(|_| !python.is_torn) {
+            let boundary = python.native_boundary.unwrap_or(u64::MAX);
+            native = self.unwinder.unwind(registers, &stack, boundary);
+            lacks_outer_frames |= !native.is_whole && python.frames.is_empty();
+            (native.frames).retain(|&(_, end)| !thread.is_caller || end > self.caller_frame);
+        }
+        thread.stack = Stack {
+            lacks_outer_frames,
+            is_torn: python.is_torn,
+            ..Stack::default()
+        };
+        let addresses = native.frames.iter().rev().map(|it| Err(it.0));
+        let mut calls: Vec<_> = python.frames.iter().map(Ok).chain(addresses).collect();
+        cut_middle(&mut calls, &mut thread.stack.cut, self.options.max_frames);
+        let calls = calls.into_iter();
+        seen.calls = (calls
+            .map(|it| it.map_or_else(Call::Native, |it| Call::Python((**it).clone()))))
+        .collect();
+    }
+
+    fn unwind(&mut self, seen: &mut Seen) {
+        let turn = Deadline::after(TURN).min(self.work.deadline);
+        for _ in 0..TRIES {
+            let mut next = seen.clone();
+            refresh(&mut next.task);
+            while next.thread.is_caller && next.task.sleep.is_none() && !turn.has_passed() {
+                std::thread::sleep(Duration::from_micros(200));
+                refresh(&mut next.task);
+            }
+            let Task { id, sleep, .. } = next.task;
+            let start = if let Some(it) = sleep {
+                let registers = Registers::of_sleeper(it.pc, it.sp, it.call.is_some());
+                (registers, Bytes::memory())
+            } else if self.options.native == Native::All && next.task.state == State::Running {
+                let Some(it) = interrupt::sample(id, next.task.blocked_signals, turn) else {
+                    let why = "a running thread could not be signalled, or did not answer";
+                    return self.work.lacks(Gap::NativeFrames(why.to_owned()));
+                };
+                let stack = Bytes::copy(it.stack, it.stack_start);
+                (Registers::all(it.pc, it.registers), stack)
+            } else {
+                return;
+            };
+            self.look(&mut next, Some(start));
+            if sleep.is_none() || !next.task.has_run() {
+                *seen = next;
+                for (module, addresses) in self.by_module(std::slice::from_ref(seen)) {
+                    let names = native::from_exports(module, &addresses, false);
+                    self.work.findings().names.extend(names);
+                }
+                return;
+            }
+        }
+    }
+
+    /// The threads' native addresses in each module, the user's modules first.
+    fn by_module(&self, threads: &[Seen]) -> Vec<(&Module, Vec<u64>)> {
+        let mut modules = BTreeMap::new();
+        for call in threads.iter().flat_map(|it| &it.calls) {
+            if let Call::Native(address) = *call
+                && let Some(module) = self.modules.at(address)
+            {
+                let entry = modules.entry(module.start());
+                entry.or_insert((module, Vec::new())).1.push(address);
+            }
+        }
+        let mut modules: Vec<_> = modules.into_values().collect();
+        modules.sort_by_cached_key(|it| library::has_module(&it.0.path));
+        modules
+    }
+
+    fn name_addresses(&self) {
+        let work = self.work;
+        let modules = self.by_module(&work.findings().threads);
+        let publish = |names: &native::Names| work.findings().names.extend(names.clone());
+        let step_of = |module: &Module| Step::File(module.path.clone());
+        let mut files = Vec::new();
+        for (module, addresses) in modules {
+            if work.may(&step_of(module)) {
+                let mut names = native::from_exports(module, &addresses, true);
+                publish(&names);
+                match native::with_symbols(module, &mut names, work.deadline) {
+                    Some(file) => files.push((module, file, names.clone())),
+                    None if module.path.is_relative() => {}
+                    None => work.lacks(step_of(module).gap("failed, or it has been replaced")),
+                }
+                publish(&names);
+            }
+        }
+        for (module, file, mut names) in files {
+            if file.has(".debug_info") && work.may(&step_of(module)) {
+                native::with_lines(module, &file, &mut names);
+                publish(&names);
+            }
+            if file.is_spent() {
+                work.lacks(step_of(module).gap(TOO_SLOW));
+            }
+        }
+    }
+}
+
+fn refresh(task: &mut Task) {
+    // One that is on its way to sleep has not used the CPU, by the clock, when it gets there.
+    if task.state == State::Running || task.has_run() {
+        *task = Task::read(task.id).unwrap_or_else(|| Task {
+            state: State::Exited,
+            sleep: None,
+            ..task.clone()
+        });
+    }
+}

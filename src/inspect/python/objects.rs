@@ -1,0 +1,109 @@
+//! Strings, bytes and dicts. An address that holds no live object of that type gives `None`.
+
+use super::layout::Layout;
+use super::word;
+use crate::inspect::{NAME_LIMIT, name_from};
+use crate::os::own_memory::{self, Plain};
+
+pub const TYPE: u64 = 8;
+pub const SIZE: u64 = 16;
+const TYPE_NAME: u64 = 24;
+const TYPE_FLAGS: u64 = 168;
+const IS_BYTES: u64 = 1 << 27;
+const IS_STRING: u64 = 1 << 28;
+const IS_DICT: u64 = 1 << 29;
+const LONGEST_BYTES: u64 = 4 << 20;
+const MOST_ENTRIES: u64 = 1 << 16;
+
+/// A freed object's count is 0, or a pointer of the allocator's. From 3.14 its top holds flags.
+pub fn is_live(count: u64) -> bool {
+    count != 0 && !(1 << 32..1 << 48).contains(&count)
+}
+
+pub fn type_flags(object: u64) -> Option<u64> {
+    let [count, kind] = own_memory::get::<[u64; 2]>(object)?;
+    word(kind, TYPE_FLAGS).filter(|_| is_live(count))
+}
+
+fn require(object: u64, flag: u64) -> Option<()> {
+    (type_flags(object)? & flag != 0).then_some(())
+}
+
+pub fn is_code_type(kind: u64) -> bool {
+    word(kind, TYPE_NAME).and_then(own_memory::get) == Some(*b"code\0")
+}
+
+fn block(address: u64, length: u64) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; length as usize];
+    (own_memory::read(address, &mut bytes) == bytes.len()).then_some(bytes)
+}
+
+pub fn bytes(object: u64) -> Option<Vec<u8>> {
+    require(object, IS_BYTES)?;
+    block(object + 32, word(object, SIZE)?.min(LONGEST_BYTES))
+}
+
+pub fn string(layout: &Layout, object: u64) -> Option<String> {
+    require(object, IS_STRING)?;
+    let [length, _hash, state] = own_memory::get::<[u64; 3]>(object + SIZE)?;
+    let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 32 != 0, state & 64 != 0);
+    let data = match (is_compact, is_ascii) {
+        (true, true) => object + layout.ascii_size,
+        (true, false) => object + layout.unicode_size,
+        (false, _) => word(object, layout.unicode_size)?,
+    };
+    matches!(width, 1 | 2 | 4).then_some(())?;
+    let units = block(data, length.min(NAME_LIMIT as u64 + 1) * width)?;
+    let text = units.chunks(width as usize).map(|unit| {
+        let point = (unit.iter().rev()).fold(0, |point, &byte| point << 8 | u32::from(byte));
+        char::from_u32(point).unwrap_or(char::REPLACEMENT_CHARACTER)
+    });
+    Some(name_from(text.collect::<String>().as_bytes()))
+}
+
+pub struct Entry {
+    /// Known unless all the dict's keys are strings.
+    pub hash: Option<u64>,
+    pub key: u64,
+    pub value: u64,
+}
+
+pub fn entries(layout: &Layout, dict: u64) -> Option<Vec<Entry>> {
+    require(dict, IS_DICT)?;
+    let [keys, values] = own_memory::get::<[u64; 2]>(dict + 32)?;
+    split_entries(layout, keys, values)
+}
+
+/// The entries of a table of keys, which has the values too unless `values` points to them.
+pub fn split_entries(layout: &Layout, keys: u64, values: u64) -> Option<Vec<Entry>> {
+    let head = own_memory::get::<[u64; 5]>(keys)?;
+    let (start, count, has_hashes) = if layout.minor == 10 {
+        let slots = head[1].min(u32::MAX.into());
+        let width = [0xff, 0xffff].iter().filter(|&&it| slots > it).count();
+        (40 + (slots << width), head[4], true)
+    } else {
+        let [_, index_bits, kind, ..] = head[1].to_ne_bytes();
+        (32 + (1 << index_bits.min(32)), head[3], kind == 0)
+    };
+    let size = if has_hashes { 24 } else { 16 };
+    let table = block(keys + start, count.min(MOST_ENTRIES) * size)?;
+    let values_start = if layout.minor >= 13 { 8 } else { 0 };
+    let entries = (table.chunks(size as usize).zip(0..)).filter_map(|(entry, index)| {
+        let [key, value] = <[u64; 2]>::at(entry, size - 16)?;
+        let value = match values {
+            0 => value,
+            _ => word(values, values_start + 8 * index)?,
+        };
+        let hash = u64::at(entry, 0).filter(|_| has_hashes);
+        (value != 0).then_some(Entry { hash, key, value })
+    });
+    Some(entries.collect())
+}
+
+pub fn find(layout: &Layout, entries: &[Entry], key: &str) -> Option<u64> {
+    let is_it = |entry: &&Entry| {
+        word(entry.key, SIZE) == Some(key.len() as u64)
+            && string(layout, entry.key).as_deref() == Some(key)
+    };
+    entries.iter().find(is_it).map(|entry| entry.value)
+}
