@@ -83,6 +83,7 @@ test-torch: environment tools
 	$(MAIN)/python $(PYTEST) $(WITH_TORCH)
 
 test-rest: environment tools
+	scripts/environment.sh pythons
 	$(MAIN)/python $(PYTEST) tests $(addprefix --ignore=,$(WITH_TORCH))
 
 test-other-pythons: wheel

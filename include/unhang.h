@@ -2249,6 +2249,19 @@ unhang_status unhang_feed_batch_clone(struct unhang_feed_batch *batch,
  */
 void unhang_feed_batch_free(struct unhang_feed_batch *batch);
 
+/**
+ * Writes this process's threads and their stacks as JSON, whose form is not fixed.
+ *
+ * `native` says whose native frames to give: 0 nobody's, 1 sleeping threads', 2 running threads'
+ * too, which are sent a signal. What is not known after `timeout_ms` is left out. As with snprintf,
+ * `buffer` gets what fits and a NUL, and `*length`, if given, the whole length. Any thread may call.
+ */
+unhang_status unhang_inspect(int32_t native,
+                             int64_t timeout_ms,
+                             char *buffer,
+                             size_t capacity,
+                             size_t *length);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus

@@ -486,3 +486,8 @@ uint64_t unhang_feed_batch_tag(struct unhang_feed_batch *batch);
 unhang_status unhang_feed_batch_clone(struct unhang_feed_batch *batch,
                                       struct unhang_feed_batch **clone);
 void unhang_feed_batch_free(struct unhang_feed_batch *batch);
+unhang_status unhang_inspect(int32_t native,
+                             int64_t timeout_ms,
+                             char *buffer,
+                             size_t capacity,
+                             size_t *length);

@@ -5,6 +5,7 @@
 #   main     $PYTHON, with the linters, the newest torch and the peers
 #   oldest   Python 3.10, with the oldest torch that is supported
 #   newest   the newest Python at hand, with no torch
+#   pythons  a link to a bare interpreter of each version whose stacks are read
 #
 # Each environment is build/env/NAME, and gets the wheel if it has been built.
 set -euo pipefail
@@ -35,7 +36,7 @@ conda_python() {
   local conda prefix=$PWD/build/env/python-$2
   conda=$(command -v micromamba || command -v mamba || command -v conda) || return 1
   echo "environment: installing $1 from conda-forge into $prefix" >&2
-  "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "$1" python-gil >&2 || return 1
+  "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "$1" "${3:-python-gil}" >&2 || return 1
   echo "$prefix/bin/python"
 }
 
@@ -57,14 +58,30 @@ interpreter() {
   esac
 }
 
+link_python() {
+  local link=build/env/pythons/$1 found
+  [[ -x $link ]] && return
+  mkdir -p build/env/pythons
+  # The pin rules out a free-threaded build.
+  if found=$(installed_python "$1" || conda_python "python=$1" "$1" "python_abi=*=*_cp${1/./}"); then
+    ln -sf "$found" "$link"
+  else
+    echo "environment: Python $1 is missing, and its stack tests will be skipped" >&2
+  fi
+}
+
 for name in "$@"; do
+  if [[ $name == pythons ]]; then
+    for minor in {10..15}; do link_python "3.$minor"; done
+    continue
+  fi
   if [[ $name == wheel ]]; then
     "$uv" build --quiet --wheel --clear --python "$(interpreter main)" --out-dir build/wheel
     continue
   fi
   folder=build/env/$name requirements=tests/requirements/$name.txt
   if [[ ! -f $requirements ]]; then
-    echo "environment: '$name' is not one of wheel, main, oldest, newest" >&2
+    echo "environment: '$name' is not one of wheel, main, oldest, newest, pythons" >&2
     exit 2
   fi
   install=("$uv" pip install --quiet --compile-bytecode --python "$folder/bin/python")

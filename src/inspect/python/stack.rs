@@ -82,6 +82,7 @@ impl Walker {
         };
         // A loop is noticed when the walk comes back to where it was at the last power of two.
         let (mut landmark, mut steps) = (0, 0usize);
+        let mut owner = OWNED_BY_C;
         while frame != 0 && places.len() < DEEPEST {
             (frame != landmark && steps < 4 * DEEPEST).then_some(())?;
             steps += 1;
@@ -91,7 +92,7 @@ impl Walker {
             let mut head = [0; 128];
             let length = own_memory::read(frame, &mut head);
             let head = &head[..length];
-            let owner = (layout.frame_owner).map_or(Some(0), |it| u8::at(head, it))?;
+            owner = (layout.frame_owner).map_or(Some(0), |it| u8::at(head, it))?;
             if owner >= OWNED_BY_C {
                 stack.native_boundary.get_or_insert(frame);
             } else {
@@ -108,7 +109,8 @@ impl Walker {
             frame = u64::at(head, layout.frame_previous)?;
         }
         stack.lacks_outer_frames = frame != 0;
-        Some((places, stack))
+        // From 3.12 every stack starts with a call from C. A generator that is yielding has none.
+        (layout.minor < 12 || owner >= OWNED_BY_C || frame != 0).then_some((places, stack))
     }
 }
 
