@@ -3,6 +3,7 @@
 //! Memory can block too: a library's pages are read from its file. A helper that is overdue is left
 //! behind, and later ones skip the step that it is in, so only a few ever pile up.
 
+use std::mem::discriminant;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -16,12 +17,12 @@ use crate::os::join::Joinable;
 use crate::sync::plain::lock;
 
 pub const NAME: &std::ffi::CStr = c"unhang-inspect";
-/// With this many left behind, no more files are read.
+/// How many helpers one kind of step may leave behind.
 const MOST_OVERDUE: usize = 4;
 
 #[derive(Clone, PartialEq)]
 pub enum Step {
-    Python,
+    Threads,
     Unwinding,
     File(PathBuf),
 }
@@ -29,7 +30,7 @@ pub enum Step {
 impl Step {
     pub fn gap(&self, why: &str) -> Gap {
         match self {
-            Self::Python => Gap::PythonFrames(format!("reading the interpreter {why}")),
+            Self::Threads => Gap::Threads(format!("reading the threads {why}")),
             Self::Unwinding => Gap::NativeFrames(format!("unwinding {why}")),
             Self::File(path) => {
                 let path = name_from(path.as_os_str().as_encoded_bytes());
@@ -48,8 +49,10 @@ pub struct Work {
     step: Mutex<Option<Step>>,
 }
 
-fn overdue() -> MutexGuard<'static, Vec<(Joinable, Arc<Work>)>> {
-    static OVERDUE: PerProcess<Mutex<Vec<(Joinable, Arc<Work>)>>> = PerProcess::new();
+type Helpers = Vec<(Joinable, Arc<Work>)>;
+
+fn overdue() -> MutexGuard<'static, Helpers> {
+    static OVERDUE: PerProcess<Mutex<Helpers>> = PerProcess::new();
     let mut overdue = lock(OVERDUE.get());
     let is_left = |(thread, work): (Joinable, _)| Some((thread.join(Deadline::Now).err()?, work));
     *overdue = overdue.drain(..).filter_map(is_left).collect();
@@ -79,11 +82,10 @@ impl Work {
 
     /// Whether to go on with `step`. If not, the findings say why.
     pub fn may(&self, step: &Step) -> bool {
-        let is_new = lock(&self.step).replace(step.clone()).as_ref() != Some(step);
+        *lock(&self.step) = Some(step.clone());
         let why = if self.deadline.has_passed() {
             TOO_SLOW
-        } else if is_new && is_blocked(step) {
-            *lock(&self.step) = None;
+        } else if is_blocked(step) {
             "is left out, as an earlier read has not returned"
         } else {
             return true;
@@ -95,6 +97,7 @@ impl Work {
     /// Runs `body` on a helper until the deadline. Returns whether one could be started.
     pub fn run(self: &Arc<Self>, body: impl FnOnce(&Self) + Send + 'static) -> bool {
         let shared = self.clone();
+        *lock(&self.step) = Some(Step::Threads);
         let helper = bare_thread::spawn(NAME, move || {
             body(&shared);
             *lock(&shared.step) = None;
@@ -103,18 +106,22 @@ impl Work {
             return false;
         };
         let (left, step) = (helper.join(self.deadline).err(), lock(&self.step).clone());
-        match (&left, step) {
-            (Some(_), step) => self.lacks(step.unwrap_or(Step::Python).gap(TOO_SLOW)),
-            (None, Some(step)) => self.lacks(step.gap("failed")),
-            (None, None) => {}
+        if let Some(step) = step {
+            self.lacks(step.gap(if left.is_some() { TOO_SLOW } else { "failed" }));
         }
         overdue().extend(left.map(|helper| (helper, self.clone())));
         true
     }
 }
 
+/// A file is given up after one helper. The other steps get several, as one may just be slow.
 fn is_blocked(step: &Step) -> bool {
     let overdue = overdue();
-    let is_in_it = |(_, work): &(_, Arc<Work>)| lock(&work.step).as_ref() == Some(step);
-    overdue.iter().any(is_in_it) || (overdue.len() >= MOST_OVERDUE && matches!(step, Step::File(_)))
+    let steps = overdue
+        .iter()
+        .filter_map(|(_, work)| lock(&work.step).clone());
+    let alike: Vec<_> = steps
+        .filter(|it| discriminant(it) == discriminant(step))
+        .collect();
+    alike.len() >= MOST_OVERDUE || matches!(step, Step::File(_)) && alike.contains(step)
 }

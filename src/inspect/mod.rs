@@ -13,6 +13,7 @@ mod observer;
 mod options;
 mod python;
 mod snapshot;
+mod stages;
 mod tasks;
 
 pub use options::{Native, Options};
@@ -77,7 +78,8 @@ pub fn snapshot(options: &Options) -> Snapshot {
         );
         observer::observe(&work, &options, frame);
     }
-    let findings = work.findings();
+    let mut findings = work.findings();
+    stages::describe(&mut findings.threads);
     findings.to_snapshot(options.max_threads, options.max_frames)
 }
 
@@ -93,7 +95,6 @@ fn first_sight(task: Task, caller: u32) -> Seen {
         id: task.id,
         name: task.name.clone(),
         is_main: task.id == std::process::id(),
-        is_housekeeping: task.name.as_bytes() == helper::NAME.to_bytes(),
         is_caller: task.id == caller,
         ..Thread::default()
     };

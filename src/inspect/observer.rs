@@ -35,6 +35,9 @@ struct Observer<'a> {
 }
 
 pub fn observe(work: &Work, options: &Options, caller_frame: u64) {
+    if !work.may(&Step::Threads) {
+        return;
+    }
     let modules = Modules::read().unwrap_or_else(|why| {
         work.lacks(Gap::NativeFrames(format!("/proc/self/maps: {why}")));
         Modules::default()
@@ -48,10 +51,8 @@ pub fn observe(work: &Work, options: &Options, caller_frame: u64) {
         unwinder: Unwinder::new(&modules),
         caller_frame,
     };
-    if work.may(&Step::Python) {
-        observer.find_python();
-        observer.each_thread(&Step::Python, |observer, seen| observer.look(seen, None));
-    }
+    observer.find_python();
+    observer.each_thread(&Step::Threads, |observer, seen| observer.look(seen, None));
     if options.native != Native::None {
         observer.each_thread(&Step::Unwinding, Observer::unwind);
         if options.symbols {
@@ -118,10 +119,8 @@ impl Observer<'_> {
                 .iter()
                 .map(|it| interpreter.stack(it, || task.has_run()));
             python = (stacks.find(|it| it.is_torn || !it.frames.is_empty())).unwrap_or_default();
-            let names = states
-                .iter()
-                .take(if unwind.is_none() { states.len() } else { 0 });
-            if let Some(name) = names.into_iter().find_map(|it| interpreter.name(it)) {
+            let name = || states.iter().find_map(|it| interpreter.name(it));
+            if let Some(name) = unwind.is_none().then(name).flatten() {
                 thread.name = name;
             }
         }
@@ -203,26 +202,33 @@ impl Observer<'_> {
         let modules = self.by_module(&work.findings().threads);
         let publish = |names: &native::Names| work.findings().names.extend(names.clone());
         let step_of = |module: &Module| Step::File(module.path.clone());
-        let mut files = Vec::new();
+        let (mut exported, mut files) = (Vec::new(), Vec::new());
         for (module, addresses) in modules {
-            if work.may(&step_of(module)) {
-                let mut names = native::from_exports(module, &addresses, true);
+            if work.may(&Step::Unwinding) {
+                let names = native::from_exports(module, &addresses, true);
                 publish(&names);
-                match native::with_symbols(module, &mut names, work.deadline) {
-                    Some(file) => files.push((module, file, names.clone())),
-                    None if module.path.is_relative() => {}
+                // The vDSO has no file.
+                exported.extend(module.path.is_absolute().then_some((module, names)));
+            }
+        }
+        for (module, mut names) in exported {
+            if work.may(&step_of(module)) {
+                let file = native::with_symbols(module, &mut names, work.deadline);
+                publish(&names);
+                match file {
+                    Some(file) => files.push((module, file, names)),
+                    None if work.deadline.has_passed() => work.lacks(step_of(module).gap(TOO_SLOW)),
                     None => work.lacks(step_of(module).gap("failed, or it has been replaced")),
                 }
-                publish(&names);
             }
         }
         for (module, file, mut names) in files {
-            if file.has(".debug_info") && work.may(&step_of(module)) {
+            if work.may(&step_of(module)) && file.has(".debug_info") {
                 native::with_lines(module, &file, &mut names);
                 publish(&names);
-            }
-            if file.is_spent() {
-                work.lacks(step_of(module).gap(TOO_SLOW));
+                if file.is_spent() {
+                    work.lacks(step_of(module).gap(TOO_SLOW));
+                }
             }
         }
     }

@@ -24,7 +24,7 @@ pub struct Snapshot {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Gap {
-    /// The threads could not be listed.
+    /// The threads could not be listed, or not all were read.
     Threads(String),
     /// There is a Python, and no Python frames.
     PythonFrames(String),
@@ -55,7 +55,7 @@ pub struct Thread {
     pub holds_gil: bool,
     /// The system call that it sleeps in.
     pub sleeps_in: Option<SystemCall>,
-    /// The stage that it waits for.
+    /// The stage that it waits for. If it works for that stage too, it is idle.
     pub waits_for: Option<Stage>,
     /// The stage whose thread it is, or whose work it is doing.
     pub works_for: Option<Stage>,

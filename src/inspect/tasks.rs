@@ -44,9 +44,7 @@ fn read(id: u32, name: &str) -> io::Result<String> {
 
 /// Every thread, by id.
 pub fn all() -> io::Result<Vec<Task>> {
-    let entries = fs::read_dir("/proc/self/task")?.map_while(Result::ok);
-    let id_of = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();
-    let mut ids: Vec<u32> = entries.filter_map(id_of).collect();
+    let mut ids = peer_thread::ids(open("/proc/self/task")?.get()?);
     ids.sort_unstable();
     ids.dedup();
     Ok(ids.into_iter().filter_map(Task::read).collect())

@@ -2,9 +2,13 @@
 //! the trainer's own thread.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
+use super::fork::PerProcess;
+use super::process;
 use crate::{Error, Result, Status};
 
 /// The stack for a thread that runs user code: what `pthread_create` gives by default.
@@ -36,6 +40,7 @@ pub fn spawn(
     let _inherited_by_the_thread = BlockedSignals::asynchronous();
     let started = builder.spawn(move || {
         IS_OURS.set(true);
+        let _listed = Listed::begin();
         body();
     });
     started.map_err(|why| {
@@ -49,6 +54,32 @@ pub fn spawn(
 /// Whether the library started the calling thread.
 pub fn is_ours() -> bool {
     IS_OURS.get()
+}
+
+/// The kernel's ids of the threads that the library has started.
+pub fn ours() -> BTreeSet<u32> {
+    listed().clone()
+}
+
+fn listed() -> MutexGuard<'static, BTreeSet<u32>> {
+    static IDS: PerProcess<Mutex<BTreeSet<u32>>> = PerProcess::new();
+    IDS.get().lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Listed(u32);
+
+impl Listed {
+    fn begin() -> Self {
+        let id = process::thread_id() as u32;
+        listed().insert(id);
+        Self(id)
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        listed().remove(&self.0);
+    }
 }
 
 /// Blocks signals on this thread until it is dropped.

@@ -141,7 +141,7 @@ impl<T: Send + 'static> Job<T> {
             }),
             is_cancelled: AtomicBool::new(false),
             has_outcome: AtomicBool::new(false),
-            settled: Event::default(),
+            settled: Event::on_behalf_of(pool.id()),
             uncollected: Uncollected::default(),
         });
         // By reference: a job that is refused must not be dropped under the pool's lock.

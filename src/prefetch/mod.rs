@@ -20,6 +20,7 @@
 
 mod source;
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -30,7 +31,7 @@ pub(crate) use source::{Interrupt, Reader};
 use crate::os::fork::Origin;
 use crate::queue::{self, CLOSED, Channel, QueueState, Release, Stripe};
 use crate::registry::current::{self, Work, WorkScope};
-use crate::registry::{Kind, Listed, Listing, State, Stats, Thread, threads};
+use crate::registry::{Kind, Listed, Listing, State, Stats, Thread, activity, threads};
 use crate::sync::hooks::{self, Hooks, ThreadHooks};
 use crate::sync::{AtomicU64, Mutex, lock};
 use crate::{Deadline, Error, Result, Status};
@@ -181,6 +182,10 @@ impl Listed for Control {
 
     fn is_read_ahead(&self) -> bool {
         true
+    }
+
+    fn part(&self) -> Option<Range<usize>> {
+        Some(activity::extent(&*self.queue))
     }
 }
 

@@ -50,6 +50,7 @@ fn with<T>(body: impl FnOnce(&mut Local) -> T) -> Option<T> {
 }
 
 pub(super) fn run_as(thread: Thread, body: impl FnOnce()) {
+    thread.role().begin();
     LOCAL.set(ManuallyDrop::new(Some(Local {
         origin: Origin::current(),
         thread,
@@ -66,7 +67,10 @@ pub(crate) fn thread() -> Option<Thread> {
 }
 
 pub(crate) fn become_worker(pool: PoolId, index: usize) {
-    with(|local| local.worker = Some((pool, index)));
+    with(|local| {
+        local.worker = Some((pool, index));
+        local.thread.role().note_pool(pool);
+    });
 }
 
 pub(crate) fn worker() -> Option<(PoolId, usize)> {
@@ -79,6 +83,7 @@ pub(crate) struct WorkScope(());
 impl WorkScope {
     pub(crate) fn begin(work: Arc<dyn Work>) -> Self {
         with(|local| {
+            local.thread.role().note_work(Some(&work));
             local.work.push(work);
             local.has_met_cancellation = false;
         });
@@ -88,7 +93,11 @@ impl WorkScope {
 
 impl Drop for WorkScope {
     fn drop(&mut self) {
-        drop(with(|local| local.work.pop()));
+        drop(with(|local| {
+            let done = local.work.pop();
+            local.thread.role().note_work(local.work.last());
+            done
+        }));
     }
 }
 

@@ -1,10 +1,12 @@
 //! The census. An object is in it for as long as its [`Listing`] lives.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
+use super::role::Role;
 use super::{Kind, Stats, Thread};
 use crate::os::fork::{Origin, PerProcess};
 use crate::sync::plain;
@@ -42,6 +44,16 @@ pub(crate) trait Listed: Send + Sync {
     /// Whether one of its jobs is on a thread now.
     fn is_running_a_job(&self) -> bool {
         false
+    }
+
+    /// The addresses of a part that is allocated apart, and that threads sleep on.
+    fn part(&self) -> Option<Range<usize>> {
+        None
+    }
+
+    /// For a thread: what it is doing.
+    fn role(&self) -> Option<&Role> {
+        None
     }
 }
 

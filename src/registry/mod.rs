@@ -16,9 +16,11 @@
 //! # Ok::<(), unhang::Error>(())
 //! ```
 
+pub(crate) mod activity;
 pub(crate) mod current;
 pub(crate) mod exit;
 mod listing;
+mod role;
 mod spawn;
 mod stats;
 mod stopping;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::role::Role;
 use super::threads::{self, Thread};
 use super::{Kind, Listed, Listing, State, Stats, current, exit};
 use crate::os::join::Joinable;
@@ -33,6 +34,10 @@ impl Listed for Thread {
         } else if self.told_to_stop().is_some() {
             stats.state = State::Cancelled;
         }
+    }
+
+    fn role(&self) -> Option<&Role> {
+        Some(self.role())
     }
 
     fn wait_if_stopping(&self, deadline: Deadline) -> Vec<Thread> {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::role::Role;
 use crate::os::fork::PerProcess;
 use crate::os::join::Joinable;
 use crate::os::{output, thread_id};
@@ -49,6 +50,7 @@ struct Record {
     /// Empty while someone joins.
     handle: Mutex<Option<Joinable>>,
     changed: Event,
+    role: Role,
 }
 
 impl PartialEq for Thread {
@@ -63,6 +65,10 @@ impl Thread {
             name: name.to_owned(),
             ..Record::default()
         }))
+    }
+
+    pub(super) fn role(&self) -> &Role {
+        &self.0.role
     }
 
     /// The life of the thread itself, which leaves the census with `listing`.

@@ -4,6 +4,7 @@
 //! The rule for users: change the condition with `SeqCst` and then notify; read it with `SeqCst`.
 //! A sleeper counts itself before its last look, so one of the two sees the other.
 
+use std::mem::offset_of;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use crossbeam_utils::CachePadded;
 use super::hooks::Blocking;
 use super::{AtomicUsize, Condvar, Mutex, MutexGuard, crowding, lock};
 use crate::Deadline;
+use crate::os::own_memory;
 
 /// For this long a waiter keeps its core.
 const SPIN: Duration = Duration::from_nanos(1500);
@@ -32,6 +34,8 @@ pub struct Event {
     /// Spin-loop hints between looks, beyond the usual few.
     patience: usize,
     is_in_a_crowd: bool,
+    /// See [`Event::on_behalf_of`].
+    owner: usize,
     /// Apart, as spinning threads write it and notifiers do not read it.
     spinning: CachePadded<Spinning>,
 }
@@ -77,6 +81,21 @@ impl Event {
             is_in_a_crowd: true,
             ..Self::default()
         }
+    }
+
+    /// An event whose sleepers are said to wait for the object at `owner`, which it is no part of.
+    pub fn on_behalf_of(owner: usize) -> Self {
+        Self {
+            owner,
+            ..Self::default()
+        }
+    }
+
+    /// That owner, if `futex` is where an event's sleepers sleep. Otherwise any number.
+    pub fn owner_behind(futex: usize) -> Option<usize> {
+        let event = futex.checked_sub(offset_of!(Self, wake))?;
+        let owner = own_memory::get::<u64>(event.checked_add(offset_of!(Self, owner))? as u64);
+        owner.map(|it| it as usize)
     }
 
     #[inline]

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod exit;
+mod inspect;
 mod map;
 mod pool;
 mod prefetch;

@@ -41,15 +41,11 @@ impl Rule {
         let row = entry.unwind_info_for_address(&section, &bases, &mut context, address);
         let row = row.ok()?;
         let return_register = entry.cie().return_address_register();
-        let mut saved: Vec<_> = row.registers().cloned().collect();
-        if machine::LINK.is_none() && row.register(return_register).is_none() {
-            saved.push((return_register, RegisterRule::Undefined));
-        }
         Some(Self {
             function: entry.initial_address(),
             is_signal: entry.is_signal_trampoline(),
             cfa: row.cfa().clone(),
-            saved,
+            saved: row.registers().cloned().collect(),
             return_register,
             section,
             encoding: entry.cie().encoding(),

@@ -4,6 +4,7 @@
 //! searched for, and one is believed only if the walk from it reaches the stack's end. framehop
 //! wants all three registers and whole sections, so this uses gimli directly.
 
+use std::cmp::Ordering::{Equal, Greater};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -130,8 +131,13 @@ impl<'a> Unwinder<'a> {
         };
         let return_address = |record: u64| stack.get(record + 8).map(machine::code_address);
         let call_at = |record: u64| {
-            let address = return_address(record).filter(|&it| self.modules.at(it).is_some())?;
+            let address = return_address(record)?;
+            let module = self.modules.at(address)?;
+            // A signal's handler returns to code that has not called it.
+            let is_signal =
+                || Rule::find(&self.code, module, address - 1).is_some_and(|it| it.is_signal);
             machine::call_before(&self.code, address)
+                .or_else(|| is_signal().then_some(Call::Indirect))
         };
         let with_fp = |record| {
             let mut guess = *at;
@@ -163,13 +169,22 @@ impl<'a> Unwinder<'a> {
             } else {
                 0
             };
-        let could_call_it = |call| call == Call::Indirect || call == Call::To(rule.function);
-        let fits = |&record: &u64| call_at(record).is_some_and(could_call_it);
-        // After a tail call the record names another function.
-        let first = Some(expected).filter(|&it| call_at(it).is_some());
-        let others = readable_from(sp).filter(fits).take(MOST_TRIES);
-        let (higher, lower): (Vec<_>, _) = others.partition(|&it| it > expected);
-        let records = first.into_iter().chain(higher).chain(lower);
+        let doubt = |record: u64| match (call_at(record)?, record.cmp(&expected)) {
+            (Call::Indirect, Equal) => Some(0),
+            (Call::To(target), Equal | Greater) if target == rule.function => Some(1),
+            // After a tail call, the record names another function.
+            (Call::To(_), Equal) => Some(2),
+            (Call::Indirect, Greater) => Some(3),
+            (Call::To(target), _) if target != rule.function => None,
+            (_, _) => Some(4),
+        };
+        let mut records = Vec::from_iter(doubt(expected).map(|it| (it, expected)));
+        if records.first().is_none_or(|&(doubt, _)| doubt > 1) {
+            let others = readable_from(sp).filter(|&it| it != expected);
+            records.extend(others.filter_map(|it| Some((doubt(it)?, it))));
+        }
+        records.sort_unstable();
+        let records = records.into_iter().take(MOST_TRIES).map(|it| it.1);
         records.map(with_fp).collect()
     }
 }

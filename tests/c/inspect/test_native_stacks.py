@@ -67,9 +67,9 @@ def loading(source, *arguments, cwd, preload=()):
 
 @pytest.mark.parametrize("build", BUILDS)
 def test_cpp_threads_have_their_functions_and_lines(build, folder):
-    ways = ["lock", "read", "alloca", "deep", "handler", "compute"]
+    ways = ["lock", "read", "alloca", "bigger", "deep", "handler", "compute"]
     with program(trainer(build), *ways, cwd=folder) as subject:
-        seen = asleep(subject, **CALLS, handler="poll")
+        seen = asleep(subject, **CALLS, handler="poll", bigger="read")
         caught = status(subject, "SigCgt")
         is_computing = lambda it: "shop::compute" in functions(it["compute"])
         signalled = subject.once(is_computing, native=ALL)
@@ -87,6 +87,7 @@ def test_cpp_threads_have_their_functions_and_lines(build, folder):
     assert any("pthread_mutex_lock" in it for it in functions(seen["lock"]))
     assert own("read")[1:] == [at("shop::read_shard", "read_shard")]
     assert own("alloca")[1:] == [at("shop::on_the_stack", "on_the_stack")]
+    assert own("bigger")[1:] == own("alloca")[1:]
     assert seen["read"]["sleeps_in"]["file"] == str(folder / "shard")
     assert functions(seen["handler"], is_library=False) == ["shop::work", "shop::handler"]
     [frame] = [it for it in seen["main"]["stack"]["frames"] if it["function"] == "main"]
@@ -177,12 +178,20 @@ def test_a_dead_file_server_costs_one_thread_and_that_files_lines(tmp_path):
             ),
             native=NONE,
         )
-        timed_out = lambda it: {"symbols": f"reading {library} took too long"} in it["gaps"]
-        first = subject.once(
-            lambda it: timed_out(it) and "outer" in functions(it["main"]), timeout_ms=500
-        )
-        later = [subject.snapshot() for _ in range(3)][-1]
-    assert ("outer", None) in places(first["main"])
-    assert [gap for gap in later["gaps"] if "has not returned" in gap["symbols"]]
+        is_given_up = lambda it: any("has not returned" in str(gap) for gap in it["gaps"])
+        subject.once(is_given_up, timeout_ms=500)
+        later = subject.once(lambda it: len(it["gaps"]) == 1 and len(it["threads"]) == 3)
+    assert str(library) in later["gaps"][0]["symbols"]
+    assert ("outer", None) in places(later["main"])
     assert "ffi_call" in functions(later["main"])
     assert [it["name"] for it in later["threads"] if it["is_housekeeping"]] == ["unhang-inspect"]
+
+
+def test_the_guards_threads_are_housekeeping(tmp_path):
+    source = "c = ctypes.CDLL(None); c.unhang_guard_new(None, (ctypes.c_void_p * 1)()); c.pause()"
+    with loading(source, cwd=tmp_path) as subject:
+        is_guarded = lambda it: (
+            it["unhang-guard"]["is_housekeeping"] and call_of(it["main"]) == "pause"
+        )
+        seen = subject.once(is_guarded, native=NONE)
+    assert not seen["main"]["is_housekeeping"] and not seen["asker"]["is_housekeeping"]

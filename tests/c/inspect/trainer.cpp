@@ -68,6 +68,9 @@ KEPT void work(char way) {
     case 'a':
       on_the_stack(size_t(3000 + sink));
       break;
+    case 'b':
+      on_the_stack(size_t(3016 + sink));
+      break;
     case 'd':
       recurse(1000);
       break;

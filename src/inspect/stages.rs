@@ -1,0 +1,25 @@
+//! Says what each thread is to unhang: which stage it works or waits for, or that it keeps house.
+
+use super::findings::Seen;
+use super::snapshot::Stage;
+use super::{helper, name_from};
+use crate::os::thread;
+use crate::registry::activity::{Activity, Object};
+
+pub fn describe(threads: &mut [Seen]) {
+    let (activity, ours) = (Activity::now(), thread::ours());
+    let stage = |(id, kind, name): &Object| Stage {
+        id: *id,
+        kind: kind.name().to_owned(),
+        name: name_from(name.as_bytes()),
+    };
+    for Seen { task, thread, .. } in threads {
+        let call = task.sleep.and_then(|it| it.call);
+        let futex = call.filter(|&(number, _)| number == libc::SYS_futex);
+        let awaited = futex.and_then(|(_, [address, _])| activity.waits_for(address as usize));
+        thread.waits_for = awaited.map(stage);
+        thread.works_for = activity.works_for(task.id).map(stage);
+        thread.is_housekeeping = ours.contains(&task.id) && !activity.lists(task.id)
+            || task.name.as_bytes() == helper::NAME.to_bytes();
+    }
+}
