@@ -38,10 +38,13 @@ pub fn observe(work: &Work, options: &Options, caller_frame: u64) {
     if !work.may(&Step::Threads) {
         return;
     }
-    let modules = Modules::read().unwrap_or_else(|why| {
-        work.lacks(Gap::NativeFrames(format!("/proc/self/maps: {why}")));
-        Modules::default()
-    });
+    let mut modules = Modules::default();
+    if options.native != Native::None || !Python::is_located() {
+        match Modules::read() {
+            Ok(read) => modules = read,
+            Err(why) => work.lacks(Gap::Threads(format!("/proc/self/maps: {why}"))),
+        }
+    }
     let mut observer = Observer {
         work,
         options,

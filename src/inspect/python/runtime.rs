@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use once_cell::race::OnceBox;
+
 use super::layout::{Gil, Layout, MISMATCH};
 use super::stack::{PythonStack, Walker};
 use super::{names, word};
@@ -28,28 +30,44 @@ pub struct ThreadState {
     object: Option<u64>,
 }
 
+/// The address of `_PyRuntime`, and the minor version. Sampling should not search for them anew.
+static LOCATED: OnceBox<(u64, u8)> = OnceBox::new();
+
+/// A version before 3.10 comes out as 0.
+fn locate(modules: &Modules) -> Option<(u64, u8)> {
+    let is_likely = |it: &&Module| it.is_executable || it.file_name().starts_with("libpython");
+    let mut likely: Vec<_> = modules.iter().filter(is_likely).collect();
+    // As for the loader, the executable's copy of a variable is the one in use.
+    likely.sort_by_key(|it| !it.is_executable);
+    let mut found = [None; 3];
+    for module in likely {
+        let names = ["_PyRuntime", "Py_Version", "PyExc_EncodingWarning"];
+        let own = module.exports().map(|it| it.variables(names));
+        for (found, own) in found.iter_mut().zip(own.unwrap_or_default()) {
+            *found = found.or(own.map(|it| it.wrapping_add(module.bias())));
+        }
+    }
+    let [runtime, version, new_in_3_10] = found;
+    let minor = match version {
+        Some(version) => (own_memory::get::<u64>(version)? >> 16) as u8,
+        None => new_in_3_10.map_or(0, |_| 10),
+    };
+    Some((runtime?, minor))
+}
+
 impl Python {
+    /// Whether [`Python::find`] can do without the modules.
+    pub fn is_located() -> bool {
+        LOCATED.get().is_some()
+    }
+
     /// The version of this process's Python, if it has one, and that Python or why it is unreadable.
     pub fn find(modules: &Modules) -> Option<(String, Result<Self, &'static str>)> {
-        let is_likely = |it: &&Module| it.is_executable || it.file_name().starts_with("libpython");
-        let mut likely: Vec<_> = modules.iter().filter(is_likely).collect();
-        // As for the loader, the executable's copy of a variable is the one in use.
-        likely.sort_by_key(|it| !it.is_executable);
-        let mut found = [None; 3];
-        for module in likely {
-            let names = ["_PyRuntime", "Py_Version", "PyExc_EncodingWarning"];
-            let own = module.exports().map(|it| it.variables(names));
-            for (found, own) in found.iter_mut().zip(own.unwrap_or_default()) {
-                *found = found.or(own.map(|it| it.wrapping_add(module.bias())));
-            }
+        let (runtime, minor) = LOCATED.get().copied().or_else(|| locate(modules))?;
+        if minor == 0 {
+            return Some(("3".to_owned(), Err("it is older than 3.10")));
         }
-        let [runtime, version, new_in_3_10] = found;
-        let runtime = runtime?;
-        let minor = match (version, new_in_3_10) {
-            (Some(version), _) => (own_memory::get::<u64>(version)? >> 16) as u8,
-            (None, Some(_)) => 10,
-            (None, None) => return Some(("3".to_owned(), Err("it is older than 3.10"))),
-        };
+        LOCATED.get_or_init(|| Box::new((runtime, minor)));
         let python = Layout::of(minor, runtime).and_then(|layout| {
             let walker = Walker::new(layout);
             let mut python = Self {

@@ -97,7 +97,7 @@ def stacks():
     ]
     threads[-1].start()
     for thread in threads:
-        while sys._current_frames()[thread.ident].f_code.co_name != "park":
+        while "pipe" not in Path(f"/proc/self/task/{thread.native_id}/wchan").read_text():
             time.sleep(0.001)
     expected = {}
     for thread in threads:
@@ -109,8 +109,9 @@ def stacks():
 
 
 def hold_the_gil():
-    start("waiter", time.sleep, 0.01)
-    re.compile("(a+)+$").match("a" * 80 + "b")  # regex
+    start("waiter", sleep_in_full, [])
+    match, text = re.compile("(a+)+$").match, "a" * 80 + "b"
+    match(text)  # regex
 
 
 def leaf():

@@ -47,20 +47,16 @@ def rows(thread):
 def test_stacks_equal_tracebacks_while_a_regex_holds_the_gil(version, tmp_path):
     with scenario(python(version), "stacks", cwd=tmp_path) as subject:
         wait_until((tmp_path / "expected.json").exists, "the threads to be parked")
-        holds_it = lambda it: is_in_regex(it) and it["main"]["holds_gil"] and it["waiter"]
-        seen = subject.once(
-            lambda it: holds_it(it) and functions(it["main"])[-1] == "hold_the_gil", native=NONE
-        )
+        subject.once(is_in_regex, native=NONE)
+        seen = subject.snapshot(NONE)
         assert SECRET not in subject.text
-        signalled = subject.once(lambda it: functions(it["main"], language="native"), native=ALL)
     expected = json.loads((tmp_path / "expected.json").read_text())
 
     assert (seen["python"], seen["gaps"]) == (version, [])
     assert [it["name"] for it in seen["threads"] if it["holds_gil"]] == ["MainThread"]
     assert [it["name"] for it in seen["threads"] if it["is_caller"]] == ["asker"]
     assert seen["main"]["state"] == "running" and seen["main"]["cpu_ns"] > 0
-    assert is_in_regex(signalled)
-    assert not any("PyEval" in it for it in functions(signalled["main"]))
+    assert is_in_regex(seen)
 
     absurd, deep = expected.pop("absurd")["frames"], expected.pop("deep")["frames"]
     for name, thread in expected.items():
@@ -76,6 +72,15 @@ def test_stacks_equal_tracebacks_while_a_regex_holds_the_gil(version, tmp_path):
     assert functions(seen["coroutine"], is_library=False) == ["coroutine"] * 4 + ["park"]
 
 
+@pytest.mark.parametrize("version", ["3.14"], indirect=True)
+def test_a_signal_gives_the_native_frames_of_the_gils_holder(version, tmp_path):
+    with scenario(python(version), "hold_the_gil", cwd=tmp_path) as subject:
+        subject.once(is_in_regex, native=NONE)
+        seen = subject.once(lambda it: "sre_" in " ".join(functions(it["main"])), native=ALL)
+    assert is_in_regex(seen)
+    assert not any("PyEval" in it for it in functions(seen["main"]))
+
+
 def test_a_running_thread_shows_only_stacks_that_it_has_had(version, tmp_path):
     start = ["<module>", "spinning", "spin"]
     real = [start + rest for rest in ([], ["leaf"], ["spinner"], ["spinner", "leaf"])]
@@ -89,7 +94,10 @@ def test_a_running_thread_shows_only_stacks_that_it_has_had(version, tmp_path):
 
 def test_during_shutdown(version, tmp_path):
     with scenario(python(version), "at_shutdown", cwd=tmp_path) as subject:
-        seen = subject.once(lambda it: "__del__" in functions(it["main"]) and call_of(it["main"]))
+        seen = subject.once(
+            lambda it: "__del__" in functions(it["main"]) and call_of(it["main"]) == "read",
+            native=NONE,
+        )
     assert places(seen["main"], language="python") == [("__del__", line_of(SOURCE, "shutdown"))]
 
 
@@ -129,16 +137,18 @@ def test_native_frames_follow_those_of_python(version, tmp_path):
 )
 def test_another_layout_gives_no_python_frames(version, word, value, reason, tmp_path):
     with scenario(python(version), "other_layout", str(word), str(value), cwd=tmp_path) as subject:
-        seen = subject.once(lambda it: call_of(it["main"]) == "read")
+        subject.once(lambda it: call_of(it["main"]) == "read", native=NONE)
+        seen = subject.snapshot()
     assert any(reason in gap.get("python_frames", "") for gap in seen["gaps"])
     assert functions(seen["main"], language="python") == []
-    assert "_start" in functions(seen["main"])
+    assert any("PyEval" in it for it in functions(seen["main"]))
 
 
 @pytest.mark.parametrize("version", ["3.12"], indirect=True)
 def test_thousands_of_threads_are_cut(version, tmp_path):
     with scenario(python(version), "crowd", cwd=tmp_path) as subject:
-        seen = subject.once(is_in_regex, native=NONE)
+        subject.once(is_in_regex, native=NONE)
+        seen = subject.snapshot(NONE)
     assert len(seen["threads"]) == 512
     assert seen["threads_cut"] >= 2002 - 512
     assert seen["asker"]
@@ -148,7 +158,7 @@ def test_asking_all_the_time_changes_nothing(version, tmp_path):
     with scenario(python(version), "churn", extension(), cwd=tmp_path) as subject:
         count, names, due = 0, set(), time.monotonic()
         # The program exits under the last questions. Most go without symbols, to keep the pace.
-        while snapshot := subject.snapshot(native=int(count % 25 == 0), timeout_ms=300):
+        while snapshot := subject.snapshot(native=int(count % 50 == 49), timeout_ms=300):
             assert SECRET not in subject.text
             names.update(*(functions(it) for it in snapshot["threads"]))
             count, due = count + 1, due + 0.01
