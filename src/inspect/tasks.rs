@@ -31,7 +31,7 @@ pub struct Sleep {
 }
 
 pub fn open(path: &str) -> io::Result<Unshared<File>> {
-    Unshared::open(|| File::open(path))
+    Unshared::briefly(File::open(path)?)
 }
 
 /// The kernel writes a short file whole, in one read.

@@ -112,6 +112,7 @@ pub struct Unshared<T> {
     owner: ManuallyDrop<T>,
     identity: Identity,
     origin: Origin,
+    is_listed: bool,
 }
 
 impl<T: From<OwnedFd> + Into<OwnedFd>> Unshared<T> {
@@ -138,8 +139,21 @@ impl<T: From<OwnedFd> + Into<OwnedFd>> Unshared<T> {
                     owner: ManuallyDrop::new(fd.into()),
                     identity,
                     origin,
+                    is_listed: true,
                 }
             }))
+        })
+    }
+
+    /// For a file that is only read, and soon closed. This does not wait for a `fork`, which may be
+    /// stuck, so a child that is forked meanwhile has the file until it calls `exec`.
+    pub fn briefly(opened: T) -> io::Result<Self> {
+        let fd = move_out_of_the_way(opened.into())?;
+        Ok(Self {
+            identity: Identity::of(fd.as_raw_fd()).ok_or_else(io::Error::last_os_error)?,
+            owner: ManuallyDrop::new(fd.into()),
+            origin: Origin::current(),
+            is_listed: false,
         })
     }
 }
@@ -170,13 +184,18 @@ impl<T> Deref for Unshared<T> {
 
 impl<T> Drop for Unshared<T> {
     fn drop(&mut self) {
-        if !self.origin.is_inherited() {
+        let mut close = || {
+            if self.identity.still_holds() {
+                // SAFETY: this is its last use.
+                unsafe { ManuallyDrop::drop(&mut self.owner) };
+            }
+        };
+        if !self.is_listed {
+            close();
+        } else if !self.origin.is_inherited() {
             with_table(|table| {
                 table.retain(|&identity| identity != self.identity);
-                if self.identity.still_holds() {
-                    // SAFETY: this is its last use.
-                    unsafe { ManuallyDrop::drop(&mut self.owner) };
-                }
+                close();
             });
         }
     }

@@ -42,7 +42,7 @@ impl ElfFile {
         (path.is_absolute() && path.is_file()).then_some(())?;
         let mut options = OpenOptions::new();
         let file = (options.read(true).custom_flags(libc::O_NONBLOCK)).open(path);
-        let bytes = Bytes::file(Unshared::open(|| file).ok()?, deadline);
+        let bytes = Bytes::file(file.and_then(Unshared::briefly).ok()?, deadline);
         let header: Elf64_Ehdr = bytes.get(0)?;
         let table = bytes.part(header.e_shoff, u64::MAX);
         let section = |index: u16| -> Option<Elf64_Shdr> {

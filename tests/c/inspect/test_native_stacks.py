@@ -59,6 +59,12 @@ def status(subject, name):
     return dict(line.split(":", 1) for line in lines)[name].strip()
 
 
+def wait_for_fifo(subject):
+    """Until the main thread sleeps in opening one. This takes no snapshot."""
+    wchan = Path(f"/proc/{subject.process.pid}/wchan")
+    wait_until(lambda: wchan.read_text() in ("wait_for_partner", "fifo_open"), "the open")
+
+
 def loading(source, *arguments, cwd, preload=()):
     source = f"import ctypes, sys; {source}"
     preloaded = ":".join(map(str, [*preload, asker()]))
@@ -156,11 +162,9 @@ def test_a_thread_stuck_in_a_constructor_holds_nothing_up(tmp_path):
 
 def test_a_thread_stuck_opening_a_library_holds_nothing_up(folder):
     with loading("ctypes.CDLL(sys.argv[1])", folder / "unopened", cwd=folder) as subject:
-        is_there = lambda it: (it["main"]["sleeps_in"] or {}).get("file") == f"{folder}/unopened"
-        wchan = Path(f"/proc/{subject.process.pid}/wchan")
-        wait_until(lambda: "partner" in wchan.read_text() or "fifo" in wchan.read_text(), "dlopen")
+        wait_for_fifo(subject)
         seen = subject.snapshot()
-    assert is_there(seen)
+    assert seen["main"]["sleeps_in"]["file"] == str(folder / "unopened")
     assert functions(seen["main"])[:2] == ["<module>", "__init__"]
     assert "dynamic loader" in seen["gaps"][0]["native_frames"]
 
@@ -195,3 +199,14 @@ def test_the_guards_threads_are_housekeeping(tmp_path):
         )
         seen = subject.once(is_guarded, native=NONE)
     assert not seen["main"]["is_housekeeping"] and not seen["asker"]["is_housekeeping"]
+
+
+def test_a_thread_stuck_in_a_fork_handler_holds_nothing_up(folder):
+    source = "c = ctypes.CDLL(None); c.__register_atfork(c.pause, None, None, None)"
+    with loading(f"{source}; open('unopened'); c.fork()", cwd=folder) as subject:
+        # Handlers that a snapshot adds from now on run before the program's.
+        wait_for_fifo(subject)
+        subject.snapshot(NONE)
+        (folder / "unopened").write_text("")
+        seen = asleep(subject, main="pause")
+    assert any("fork" in it for it in functions(seen["main"]))
