@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from mpi_support import find_mpi
 from native_support import CXX, HIDDEN_LIBRARY, STRICT, link_flags
 from support import run, run_ok
 
@@ -90,3 +91,15 @@ def test_a_callback_outlasts_dlclose(built, steps, said):
 
 def test_a_jobs_exception_reaches_a_producer_in_another_library(built):
     assert play(built, "a:abandon").stdout == "job's own\n"
+
+
+def test_the_headers_define_no_variable(tmp_path):
+    """Each library would have a copy of its own. Constants, such as a type_info, do no harm."""
+    source, compiled = tmp_path / "all.cpp", tmp_path / "all.o"
+    source.write_text("#include <unhang/cuda.hpp>\n#include <unhang/mpi.hpp>\n")
+    flags = ["-std=c++17", "-DOMPI_SKIP_MPICXX", "-fkeep-inline-functions", "-c", link_flags()[0]]
+    run_ok([find_mpi("openmpi").compiler, *flags, source, "-o", compiled], timeout=300)
+    symbols = run_ok(["objdump", "--syms", "--demangle", compiled]).stdout
+    assert "unhang::detail::catch_terminate" in symbols
+    writable = re.findall(r"\s\.t?(?:bss|data)(?!\.rel\.ro)\S*\s+\w+ +(.*unhang::.*)", symbols)
+    assert [name for name in writable if not re.search("tripwire", name, re.IGNORECASE)] == []

@@ -87,7 +87,7 @@ PYTHON_RANK = """
 import torch, torch.distributed as dist, unhang.torch
 dist.init_process_group("gloo")
 gradients = dist.new_group()
-with unhang.torch.guard(join=60) as guard:
+with unhang.torch.guard() as guard:
     for step in range(20):
         guard.step()
         if (dist.get_rank(), step) == (1, 5):

@@ -13,6 +13,7 @@
 #include <mutex>
 #include <optional>
 #include <random>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -46,8 +47,20 @@ class StoreCards {
     places_ = std::move(places);
   }
 
-  /// For any thread. It never waits for a key.
+  /// For one thread at a time. It never waits for a key.
   std::optional<std::string> lookup(int rank) {
+    // A client never connects again, and c10d would log a stack trace for each try.
+    if (is_disconnected_) throw std::runtime_error("the store has gone");
+    try {
+      return find(rank);
+    } catch (const c10::DistNetworkError&) {
+      is_disconnected_ = true;
+      return lookup(rank);
+    }
+  }
+
+ private:
+  std::optional<std::string> find(int rank) {
     std::unique_lock<std::mutex> lock(mutex_);
     const std::vector<Place> places = places_;
     lock.unlock();
@@ -60,7 +73,6 @@ class StoreCards {
     return std::nullopt;
   }
 
- private:
   struct Place {
     StorePtr store;
     std::string folder;
@@ -93,6 +105,7 @@ class StoreCards {
 
   StorePtr given_;
   StorePtr bare_;
+  bool is_disconnected_ = false;
   std::mutex mutex_;
   std::vector<Place> places_;
 };
