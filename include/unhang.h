@@ -2089,6 +2089,23 @@ unhang_status unhang_catch_terminate(unhang_set_terminate_fn set_terminate,
                                      unhang_terminate_fn report);
 
 /**
+ * Makes this process ignore `signals`, unless the rank, its parent or itself sends them.
+ *
+ * Launchers send a stop signal to a rank's children too, which the rank needs until it has saved.
+ * Pass what `unhang_stop_signals` gave in the rank. Block them while the child is started: this
+ * unblocks them on the calling thread. Call it again after installing a handler for one. Forked
+ * children keep the behaviour. It gives `UNHANG_INVALID` for a signal that cannot request a stop.
+ */
+unhang_status unhang_child_ignore_signals(int64_t rank_pid, uint64_t signals);
+
+/**
+ * Ends this process with `_exit(1)` when the rank ends, however it ends, or at once if it has.
+ *
+ * It starts a thread. Unlike `unhang_guard_adopt` it also serves a child of a fork server.
+ */
+unhang_status unhang_child_exit_with(int64_t rank_pid);
+
+/**
  * Counts the GPUs that this process sees. This starts the driver, but makes no context.
  *
  * Gives `UNHANG_UNAVAILABLE`, and a count of 0, if there is no driver or no GPU.

@@ -451,6 +451,8 @@ unhang_status unhang_section_server_wait(struct unhang_section_server *server,
 void unhang_section_server_free(struct unhang_section_server *server);
 unhang_status unhang_catch_terminate(unhang_set_terminate_fn set_terminate,
                                      unhang_terminate_fn report);
+unhang_status unhang_child_ignore_signals(int64_t rank_pid, uint64_t signals);
+unhang_status unhang_child_exit_with(int64_t rank_pid);
 unhang_status unhang_cuda_device_count(int32_t *count);
 unhang_status unhang_feed_new(int32_t device,
                               size_t slot_bytes,

@@ -45,6 +45,8 @@ mod rendezvous_poll;
 mod section_server;
 mod terminate;
 
+mod child;
+
 mod feed;
 
 mod inspect;

@@ -4,6 +4,7 @@
 
 pub mod at_exit;
 pub mod bare_thread;
+pub mod follow;
 pub mod fork;
 pub mod fork_lock;
 pub mod interrupt;

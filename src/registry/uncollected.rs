@@ -9,7 +9,7 @@ use super::{current, exit};
 use crate::os::fork::PerProcess;
 use crate::os::{at_exit, output};
 use crate::sync::{clean_up, plain};
-use crate::{Error, Status};
+use crate::{Error, Status, memory};
 
 const NOTHING: u64 = 0;
 const SETTLED: u64 = u64::MAX;
@@ -45,7 +45,8 @@ impl Uncollected {
 
     /// As [`Uncollected::note`], but not for a failure that only passes a cancellation on.
     pub(crate) fn note_failure(&self, kind: &str, name: &str, failure: &Error) {
-        if !current::has_met_cancellation() {
+        // An allocation that is refused would abort the process.
+        if !current::has_met_cancellation() && memory::check_headroom().is_ok() {
             self.note(format!(
                 "{kind} {name:?} failed, and nobody collected the error: {failure}"
             ));

@@ -50,6 +50,8 @@ def imports_of(package):
 
 
 def layer(name):
+    if name in ("_patches.table", "_patches.apply", "_patches.imports"):
+        return 0
     top, _, rest = name.partition(".")
     return LAYERS.index(top if rest or top in LAYERS or not top.startswith("_") else "")
 

@@ -10,6 +10,7 @@
   X(errors)      \
   X(callbacks)   \
   X(uncollected) \
+  X(child)       \
   X(gil) X(registry) X(queue) X(stream) X(pool) X(rank) X(progress) X(once) X(guard) X(feed)
 #define DECLARE(part) __attribute__((weak)) int unhang_py_add_##part(PyObject* module);
 #define LIST(part) unhang_py_add_##part,

@@ -144,6 +144,10 @@ fn deliver(index: usize, signal: c_int, info: *mut libc::siginfo_t, context: *mu
     let Some((slot, theirs)) = slot.and_then(|slot| Some((slot, slot.behind(index)?))) else {
         return;
     };
+    // SAFETY: the kernel's, or what a handler of the program's has passed on, which may be NULL.
+    if unsafe { info.as_ref() }.is_some_and(|info| super::child::ignores(signal, info)) {
+        return;
+    }
     // SAFETY: errno's place is always valid.
     let errno = unsafe { *libc::__errno_location() };
     let (thread, place) = (process::thread_id() as usize, (&raw const errno).addr());

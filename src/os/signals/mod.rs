@@ -5,6 +5,7 @@
 //! forked child gets the program's behaviour. Calls that change a role must not race each other.
 
 mod chain;
+mod child;
 mod names;
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
@@ -100,6 +101,16 @@ pub fn set_stops(signals: u64) {
         .for_each(arrange);
 }
 
+/// In a child of process `rank`: ignores these signals when they come from elsewhere, and unblocks
+/// them on this thread. Its forked children do the same.
+pub fn ignore_unless_from(rank: i32, signals: u64) {
+    child::set(rank, signals);
+    for signal in (1..=64).filter(|&signal| signals & bit(signal) != 0) {
+        chain::arrange(signal, |_| true);
+        child::unblock(signal);
+    }
+}
+
 pub fn stops() -> u64 {
     STOPS.0.load(SeqCst)
 }
@@ -130,7 +141,7 @@ pub fn take_handled() -> Option<i32> {
 fn arrange(signal: i32) {
     let is_watched = WATCHED.contains(&signal) && OWNER.load(SeqCst) != 0;
     chain::arrange(signal, |theirs| match theirs {
-        _ if STOPS.has(signal) => true,
+        _ if STOPS.has(signal) || child::is_listed(signal) => true,
         Disposition::Default => HELD.has(signal),
         // There is nothing to hold, and a program that it starts must ignore the signal too.
         Disposition::Ignored => false,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 # The oldest and the newest release of each package that the tests run on. The rest is Python's.
 TESTED = {
     "torch": "2.6 and 2.16",
+    "torchdata": "0.11",
     "safetensors": "0.8",
     "lightning": "2.6",
     "lightning_fabric": "2.6",
@@ -194,4 +195,63 @@ NEW_SHARED = Patch(
 LIGHTNING_RESUME = Patch(f"lightning.pytorch.{_LOAD_STATES}", _RESUMES, _EMPTY_EPOCH, "self")
 PYTORCH_LIGHTNING_RESUME = Patch(
     f"pytorch_lightning.{_LOAD_STATES}", _RESUMES, _EMPTY_EPOCH, "self"
+)
+
+# ---- A guard with stop signals ----
+
+_WORKERS_DIE = "a stop signal to the whole job kills a stock loader's workers before the rank saves"
+_IS_A_WORKER = "tells a loader's worker from other processes, and is not changed"
+
+PROCESS_START = Patch(
+    "multiprocessing.process:BaseProcess.start",
+    "makes a loader's worker ignore the stop signals that its rank did not send",
+    _WORKERS_DIE,
+    "self",
+)
+WORKER_LOOP = Patch("torch.utils.data._utils.worker:_worker_loop", _IS_A_WORKER, _WORKERS_DIE)
+STATEFUL_WORKER_LOOP = Patch(
+    "torchdata.stateful_dataloader.worker:_worker_loop", _IS_A_WORKER, _WORKERS_DIE
+)
+WORKER_LOOPS = (WORKER_LOOP, STATEFUL_WORKER_LOOP)
+WORKER_HANDLERS = Patch(
+    "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers",
+    "has a worker go on ignoring them once PyTorch has set its handlers",
+    _WORKERS_DIE,
+)
+TRACKER_SEND = Patch(
+    "multiprocessing.resource_tracker:ResourceTracker._send",
+    "starts the resource tracker with the stop signals blocked",
+    "a stop signal other than SIGINT and SIGTERM kills the tracker of spawned workers",
+)
+FORK_SERVER_PRELOAD = Patch(
+    "multiprocessing.forkserver:_forkserver._preload_modules",
+    "has the workers' fork server ignore them too",
+    _WORKERS_DIE,
+)
+
+# ---- GuardCallback, on one trainer's objects ----
+
+_STRATEGY = "lightning.pytorch.strategies.strategy:Strategy"
+_ON_ONE_RANK = "needs no other rank while an emergency checkpoint is written"
+_EMERGENCY_HANGS = "an emergency checkpoint can hold a failed job until the section's limit"
+
+STRATEGY_SAVE = Patch(f"{_STRATEGY}.save_checkpoint", _PROTECTS, _CUT_SHORT)
+CHECKPOINT_IO_SAVE = Patch(
+    "lightning.fabric.plugins.io.checkpoint_io:CheckpointIO.save_checkpoint", _PROTECTS, _CUT_SHORT
+)
+STRATEGY_BARRIER = Patch(f"{_STRATEGY}.barrier", _ON_ONE_RANK, _EMERGENCY_HANGS)
+STRATEGY_BROADCAST = Patch(f"{_STRATEGY}.broadcast", _ON_ONE_RANK, _EMERGENCY_HANGS, "* obj")
+STRATEGY_DECISION = Patch(
+    f"{_STRATEGY}.reduce_boolean_decision", _ON_ONE_RANK, _EMERGENCY_HANGS, "* decision"
+)
+ON_EXCEPTION = Patch(
+    "lightning.pytorch.callbacks.callback:Callback.on_exception",
+    "runs another callback's emergency checkpoint protected, once the other ranks know",
+    "the deadline can cut an emergency checkpoint short",
+)
+REGISTER_HANDLERS = Patch(
+    "lightning.pytorch.trainer.connectors.signal_connector:_SignalConnector"
+    ".register_signal_handlers",
+    "notes the handlers from before Lightning's, which a stop signal gets back",
+    "Lightning's own handler also acts on a stop signal, and on one rank alone",
 )

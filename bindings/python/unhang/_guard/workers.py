@@ -1,0 +1,110 @@
+"""A stock loader's workers live through a stop signal to the whole job, and end with their rank.
+
+Launchers signal a rank's process group, and the rank needs its workers to reach the stop step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from unhang import _native
+from unhang._errors import Exhausted
+from unhang._patches import apply, table
+
+# Gives a fork server its signals, as it takes no arguments but the names of modules to import.
+SERVER_VARIABLE = "_UNHANG_STOP_SIGNALS"
+
+_expected = 0
+
+
+def shield() -> None:
+    """Covers the workers that start from now on, for the stop signals of that moment."""
+    apply.wrap(table.PROCESS_START, _shielding)
+    apply.wrap(table.TRACKER_SEND, _blocking)
+
+
+def expect(signals: Iterable[int]) -> None:
+    """Covers them for the signals of a guard that is still to be made too, until the next call."""
+    global _expected
+    _expected = sum(1 << (number - 1) for number in set(signals))
+    shield()
+
+
+@contextlib.contextmanager
+def _blocked(signals: int) -> Iterator[None]:
+    numbers = [bit + 1 for bit in range(signals.bit_length()) if signals >> bit & 1]
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _blocking(send: Callable[..., None]) -> Callable[..., None]:
+    """The first message starts the resource tracker, which ignores only SIGINT and SIGTERM."""
+
+    @functools.wraps(send)
+    def send_blocked(*args: Any, **kwargs: Any) -> None:
+        with _blocked(_native.stop_signals() | _expected):
+            send(*args, **kwargs)
+
+    return send_blocked
+
+
+def _is_loader_worker(process: Any) -> bool:
+    loops = [patch for patch in table.WORKER_LOOPS if patch.module in sys.modules]
+    target = getattr(process, "_target", None)
+    return target is not None and any(target is apply.original(patch) for patch in loops)
+
+
+def _shielding(real_start: Callable[[Any], None]) -> Callable[[Any], None]:
+    @functools.wraps(real_start)
+    def start(process: Any) -> None:
+        signals = _native.stop_signals() | _expected
+        if not signals or not _is_loader_worker(process):
+            return real_start(process)
+        method = process._start_method or sys.modules["multiprocessing"].get_start_method()
+        if method == "forkserver":
+            _start_fork_server(signals)
+        process._target = functools.partial(_work, os.getpid(), signals, process._target)
+        with _blocked(signals):  # A new worker inherits this until it has got as far as `_work`.
+            return real_start(process)
+
+    return start
+
+
+def _start_fork_server(signals: int) -> None:
+    """Workers end when their server does. One that is running already cannot be changed."""
+    from multiprocessing import forkserver
+
+    if (modules := apply.original(table.FORK_SERVER_PRELOAD)) is not None:
+        forkserver.set_forkserver_preload([f"{__package__}.fork_server", *modules])
+    os.environ[SERVER_VARIABLE] = str(signals)
+    try:
+        forkserver.ensure_running()
+    finally:
+        os.environ.pop(SERVER_VARIABLE, None)
+        if modules is not None:
+            forkserver.set_forkserver_preload(modules)
+
+
+def _work(rank: int, signals: int, loop: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def ignoring_again(set_handlers: Callable[[], None]) -> Callable[[], None]:
+        def set_and_ignore() -> None:
+            with _blocked(signals):
+                set_handlers()
+                _native.child_ignore_signals(rank, signals)
+
+        return set_and_ignore
+
+    _native.child_ignore_signals(rank, signals)
+    with contextlib.suppress(Exhausted):  # The loader has a slower watchdog of its own.
+        _native.child_exit_with(rank)
+    apply.wrap(table.WORKER_HANDLERS, ignoring_again)
+    loop(*args, **kwargs)
