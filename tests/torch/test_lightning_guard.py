@@ -1,6 +1,7 @@
 """`GuardCallback` with real Lightning on two ranks."""
 
 import re
+import zipfile
 from importlib.util import find_spec
 
 import pytest
@@ -10,11 +11,12 @@ from python_job import FOLLOWED, Job
 
 pytestmark = pytest.mark.skipif(not find_spec("lightning"), reason="Lightning is not installed")
 
-# One job, as importing Lightning takes longer than all of this.
-SCRIPT = """
+# Few jobs, as importing Lightning takes longer than all of this.
+TRAINER = """
     import lightning, unhang
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
     from lightning.pytorch.plugins.io import TorchCheckpointIO
+    from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
     from unhang.lightning import GuardCallback
 
     class Model(lightning.LightningModule):
@@ -36,7 +38,9 @@ SCRIPT = """
         batches = torch.utils.data.DataLoader(torch.ones(4000, 2))
         trainer.fit(Model(at_step), batches, ckpt_path=resume)
         return trainer
+"""
 
+STOP_THEN_FAIL = """
     def preempt(step):
         if RANK == 1 and step == 3:
             os.kill(os.getpid(), signal.SIGTERM)
@@ -49,6 +53,17 @@ SCRIPT = """
 
     trainer = fit(lambda step: None, [callback], resume="preempted.ckpt", max_steps=stop + 2)
     assert not callback.stopped and trainer.global_step == stop + 2
+
+    def preempt_and_wait(step):
+        trained.append(step)
+        if step == 1 and RANK == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.01)  # An epoch lasts until the ranks have agreed.
+    trained, options = [], {"max_epochs": 1, "limit_train_batches": 400}
+    keeper = ModelCheckpoint("kept", save_last=True)
+    assert fit(preempt_and_wait, [callback, keeper], **options).global_step < 200
+    fit(trained.append, [callback], resume="kept/last.ckpt", **options)
+    assert trained == sorted([*range(200)] * 2), trained
 
     class SlowDisk(TorchCheckpointIO):
         def save_checkpoint(self, *arguments, **options):
@@ -68,13 +83,45 @@ SCRIPT = """
     fit(lambda step: None, [callback, SaveOrFail()], [SlowDisk()], max_steps=5)
 """
 
+EMERGENCY = """
+    class SlowDisk(TorchCheckpointIO):
+        def save_checkpoint(self, *arguments, **options):
+            while "bad batch" not in open("1.err").read():  # Rank 1 must hear of it meanwhile.
+                time.sleep(0.005)
+            time.sleep(0.6)
+            super().save_checkpoint(*arguments, **options)
+    class Earlier(lightning.Callback):
+        def on_exception(self, trainer, *_):
+            print("once", flush=True)
+            trainer.save_checkpoint("earlier.ckpt")
+    def fail(step):
+        if step == 2 and RANK == 0:
+            raise ValueError("bad batch")
+        while step == 2:
+            time.sleep(600)
+    keeper = ModelCheckpoint("kept", save_last=True, save_on_exception=True)
+    callback = GuardCallback(grace=0.05, deadline=0.4)
+    fit(fail, [Earlier(), callback, keeper, OnExceptionCheckpoint(".")], [SlowDisk()], max_steps=5)
+"""
 
-def test_the_agreed_stop_then_resume_then_a_failure_during_a_checkpoint(tmp_path):
-    with Job(tmp_path, IMPORTS, SCRIPT) as job:
+
+def two_ranks(folder, script):
+    with Job(folder, IMPORTS, TRAINER, script) as job:
         env = by_hand(WORLD_SIZE=2, LOCAL_WORLD_SIZE=2, GROUP_RANK=0)
         for rank in range(2):
             job.start(RANK=rank, LOCAL_RANK=rank, **env)
-        ended = job.wait(110)
+        return job.wait(110)
+
+
+def test_emergency_checkpoints_outlast_the_deadline_and_need_no_other_rank(tmp_path):
+    ended = two_ranks(tmp_path, EMERGENCY)
+    assert [(rank.status, rank.out) for rank in ended] == [(1, "once\n"), (FOLLOWED, "")]
+    for name in ("earlier", "kept/last", "on_exception"):
+        assert zipfile.ZipFile(tmp_path / f"{name}.ckpt").testzip() is None
+
+
+def test_the_agreed_stop_then_resume_then_a_failure_during_a_checkpoint(tmp_path):
+    ended = two_ranks(tmp_path, STOP_THEN_FAIL)
     assert ended[0].out == ended[1].out
     assert 4 <= int(ended[0].out) < 1000
     assert [rank.status for rank in ended] == [FOLLOWED, 1]
