@@ -102,6 +102,8 @@ LEFT_OPEN = "joined()\nfail()"
 @pytest.mark.parametrize("way", [IN_WITH, UNDER_RUN, LEFT_OPEN], ids=["with", "run", "left open"])
 @pytest.mark.parametrize("interruption", ["pending", "while it is described"])
 def test_a_signal_handler_cannot_hide_an_error(tmp_path, way, interruption):
+    if (way, interruption) == (IN_WITH, "pending") and sys.version_info < (3, 11):
+        pytest.skip("Python 3.10 runs a handler that is due in place of __exit__")
     source = f"""
         import _thread, itertools, operator
         signal.signal(signal.SIGALRM, lambda *_: sys.exit(0))

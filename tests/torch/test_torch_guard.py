@@ -205,6 +205,32 @@ def test_a_collective_that_a_finished_rank_has_only_queued_is_not_missing(tmp_pa
     assert not any("unhang" in rank.err for rank in ended)
 
 
+@pytest.mark.every_torch
+def test_each_rank_counts_the_same_collectives_or_gives_no_count(tmp_path):
+    source = """
+        dist.init_process_group("gloo")
+        tensor = torch.ones(1)
+        early = dist.new_group()
+        dist.all_reduce(tensor, group=early)
+        from unhang.torch._guard import counts
+        for _ in range(3 if RANK < 2 else 0):
+            dist.send(tensor, 1) if RANK == 0 else dist.recv(tensor)
+        dist.monitored_barrier()
+        dist.all_reduce(tensor)
+        queued = dist.barrier(async_op=True)
+        counts.calls()
+        found = {count.group: count for count in counts.exact()}
+        print(found[dist.group.WORLD].entered, found[dist.group.WORLD].name)
+        assert (early in found) == (torch.__version__ >= "2.8")
+        queued.wait()
+        meet("counted")
+    """
+    with Job(tmp_path, IMPORTS, source) as job:
+        ended = job.start_ranks(3, **by_hand()).wait()
+    assert ended[0].out.startswith("2 ")
+    assert [rank[:2] for rank in ended] == [(0, ended[0].out)] * 3
+
+
 def test_a_pipeline_whose_first_stage_finishes_early_is_left_alone(tmp_path):
     # Rank 1 has the highest count, and waits for rank 2 in a collective that rank 0 is done with.
     source = """

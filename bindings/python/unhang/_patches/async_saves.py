@@ -10,7 +10,7 @@ import threading
 import weakref
 from typing import Any
 
-from unhang import _exit
+from unhang import _native
 from unhang._errors import describe
 from unhang._guard.marks import surviving_errors
 from unhang._patches import table
@@ -18,19 +18,21 @@ from unhang._patches.apply import wrap
 from unhang._patches.saves import Function, needs_other_ranks, protected
 
 _in_flight: set[concurrent.futures.Future[Any]] = set()
-_unread: weakref.WeakSet[_Save] = weakref.WeakSet()
+_saves: weakref.WeakSet[_Save] = weakref.WeakSet()
 _this_thread = threading.local()
 os.register_at_fork(after_in_child=_in_flight.clear)
 
 
 class _Save(concurrent.futures.Future[Any]):
-    """Prints its error once nobody is likely to ask for it any more."""
+    """Knows whether its error has been read."""
 
-    _reader: int | None = None  # the process that has yet to hear of it
+    # A list, so that it can be emptied: the error's traceback holds it too, often in a cycle.
+    _unread: list[_native.Uncollected]
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self._reader = None
+        for uncollected in self._unread:
+            uncollected.collect()
         return error
 
     def result(self, timeout: float | None = None) -> Any:
@@ -41,25 +43,26 @@ class _Save(concurrent.futures.Future[Any]):
             del self  # or its error's traceback would keep it alive
 
     def report(self) -> None:
-        is_due = self._reader == os.getpid() and self.done() and not self.cancelled()
-        if is_due and (error := self.exception()) is not None:
-            _exit.warn(f"an async_save failed, and nothing read its future: {describe(error)}")
+        """Has the core print the error now, and not at exit, if it is still unread."""
+        if self.done():
+            self._unread.clear()
 
     __del__ = report
-
-
-def report_unread_errors() -> None:
-    for save in list(_unread):
-        save.report()
 
 
 def is_async_save() -> bool:
     return getattr(_this_thread, "is_async", False)
 
 
-def _run_async(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _run_async(
+    unread: list[_native.Uncollected], function: Function, /, *args: Any, **kwargs: Any
+) -> Any:
     _this_thread.is_async = True
-    return function(*args, **kwargs)
+    try:
+        return function(*args, **kwargs)
+    except BaseException as error:
+        unread[0].note(f"an async_save failed, and nothing read its future: {describe(error)}")
+        raise
 
 
 def _holding_while_it_writes(all_reduce: Function) -> Function:
@@ -78,11 +81,13 @@ def _tracking(executor: Any) -> Any:
 
     class Tracking(executor):  # type: ignore[misc]
         def submit(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-            report_unread_errors()
-            collective = needs_other_ranks(kwargs)
-            future = super().submit(_run_async, protected(function, collective), *args, **kwargs)
-            future.__class__, future._reader = _Save, os.getpid()
-            _unread.add(future)
+            for earlier in list(_saves):
+                earlier.report()
+            unread = [_native.Uncollected()]
+            save = protected(function, needs_other_ranks(kwargs))
+            future = super().submit(_run_async, unread, save, *args, **kwargs)
+            future.__class__, future._unread = _Save, unread
+            _saves.add(future)
             _in_flight.add(future)
             future.add_done_callback(_in_flight.discard)
             return future
@@ -90,9 +95,7 @@ def _tracking(executor: Any) -> Any:
     return Tracking
 
 
-@functools.cache
 def track_async_saves() -> None:
-    _exit.after_jobs(report_unread_errors)
     for executor in (table.ASYNC_SAVE, table.ASYNC_THREAD, table.ASYNC_PROCESS):
         wrap(executor, _tracking)
     wrap(table.DCP_WRITE, _holding_while_it_writes)
