@@ -24,6 +24,12 @@ if(UNHANG_INSTALL)
   include(cmake/install.cmake)
 endif()
 
+# A wheel has Python's command instead.
+if(UNHANG_INSTALL AND NOT SKBUILD)
+  enable_language(C)
+  add_subdirectory(bindings/command)
+endif()
+
 if(SKBUILD AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   enable_language(C)
   add_subdirectory(bindings/python)

@@ -64,6 +64,26 @@
 #define UNHANG_MAP_SOURCE_THREAD 4
 
 /**
+ * Text for a person, with libraries' frames folded.
+ */
+#define UNHANG_FORM_TEXT 0
+
+/**
+ * Text with every frame of every thread.
+ */
+#define UNHANG_FORM_FULL_TEXT 1
+
+/**
+ * One JSON object, as `unhang status --json` prints it.
+ */
+#define UNHANG_FORM_JSON 2
+
+/**
+ * An SVG picture.
+ */
+#define UNHANG_FORM_SVG 3
+
+/**
  * A queue, until both its ends are freed.
  */
 #define UNHANG_KIND_QUEUE 1
@@ -271,6 +291,11 @@
 #define UNHANG_GUARD_ABORT_ENDS_JOB 2
 
 /**
+ * A guard flag: a stall does not call `print_stacks`, as its report has every rank's stacks.
+ */
+#define UNHANG_GUARD_NO_STALL_STACKS 4
+
+/**
  * A hook's kind: as the option `clean`.
  */
 #define UNHANG_HOOK_CLEAN 1
@@ -306,6 +331,11 @@
  * threads, so it does hold the exit after an error. After a lost rank or a stall it holds nothing.
  */
 #define UNHANG_PROTECT_SURVIVES_ERRORS 4
+
+/**
+ * Where every rank of a job was when it was asked. It never changes.
+ */
+typedef struct unhang_answer unhang_answer;
 
 /**
  * A snapshot of everything that is alive.
@@ -743,6 +773,26 @@ typedef struct unhang_map_options {
    */
   int64_t stop_timeout_ms;
 } unhang_map_options;
+
+/**
+ * Options for `unhang_ask`.
+ */
+typedef struct unhang_ask_options {
+  /**
+   * The struct's sizeof.
+   */
+  size_t size;
+  /**
+   * A rank or a launcher on this host. 0 is the caller's own job, or with no guard open the
+   * calling process.
+   */
+  int64_t pid;
+  /**
+   * 1 adds the native frames of running threads on this host. They are sent a signal, so one that
+   * has just entered poll or nanosleep may return early.
+   */
+  int64_t native;
+} unhang_ask_options;
 
 /**
  * A process's place in its job. `unhang_rank_detect` fills one, and options take one.
@@ -1575,6 +1625,40 @@ unhang_status unhang_map_stats(struct unhang_map *map, struct unhang_stats *stat
  * when it returns. The map's own callbacks may call this.
  */
 void unhang_map_free(struct unhang_map *map);
+
+/**
+ * Asks a job where every rank is, as `unhang status` does. The other ranks need not call it.
+ *
+ * It waits a few seconds for a rank that does not answer, which is no error. Free `*out` with
+ * `unhang_answer_free`. Returns `UNHANG_OK`, `UNHANG_UNAVAILABLE` if `pid` has no job that can be
+ * asked, or `UNHANG_INVALID` if it has several.
+ */
+unhang_status unhang_ask(const struct unhang_ask_options *options, struct unhang_answer **out);
+
+/**
+ * Writes an answer in one of the `UNHANG_FORM_` forms.
+ *
+ * As with snprintf, `buffer` gets what fits and a NUL, and `*length`, if given, the whole length.
+ */
+unhang_status unhang_answer_write(const struct unhang_answer *answer,
+                                  int32_t form,
+                                  char *buffer,
+                                  size_t capacity,
+                                  size_t *length);
+
+/**
+ * Frees an answer.
+ */
+void unhang_answer_free(struct unhang_answer *answer);
+
+/**
+ * Runs the `unhang` command, and returns its exit status. It is for the main function of a
+ * binding's own command: it writes to descriptors 1 and 2, and may fork.
+ *
+ * `arguments` are `count` strings, without the program's name. `findings`, which may be NULL, are
+ * lines that `doctor` prints after its own. All are only borrowed.
+ */
+int32_t unhang_command(const char *const *arguments, size_t count, const char *findings);
 
 /**
  * Lists every live object and thread, oldest first. The guard and its threads are not listed.

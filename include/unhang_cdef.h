@@ -7,6 +7,10 @@
 #define UNHANG_QUEUE_SHARES_A_LOCK 8
 #define UNHANG_MAP_UNORDERED 2
 #define UNHANG_MAP_SOURCE_THREAD 4
+#define UNHANG_FORM_TEXT 0
+#define UNHANG_FORM_FULL_TEXT 1
+#define UNHANG_FORM_JSON 2
+#define UNHANG_FORM_SVG 3
 #define UNHANG_KIND_QUEUE 1
 #define UNHANG_KIND_POOL 2
 #define UNHANG_KIND_PREFETCH 3
@@ -48,6 +52,7 @@
 #define UNHANG_ON_DEADLINE_REPORT 2
 #define UNHANG_GUARD_CONNECT_LATER 1
 #define UNHANG_GUARD_ABORT_ENDS_JOB 2
+#define UNHANG_GUARD_NO_STALL_STACKS 4
 #define UNHANG_HOOK_CLEAN 1
 #define UNHANG_HOOK_ABORT 2
 #define UNHANG_HOOK_ON_FAILURE 3
@@ -55,6 +60,7 @@
 #define UNHANG_PROTECT_COLLECTIVE 1
 #define UNHANG_PROTECT_BACKGROUND 2
 #define UNHANG_PROTECT_SURVIVES_ERRORS 4
+typedef struct unhang_answer unhang_answer;
 typedef struct unhang_census unhang_census;
 typedef struct unhang_consumer unhang_consumer;
 typedef struct unhang_feed unhang_feed;
@@ -157,6 +163,11 @@ typedef struct unhang_map_options {
   const struct unhang_thread_hooks *source_hooks;
   int64_t stop_timeout_ms;
 } unhang_map_options;
+typedef struct unhang_ask_options {
+  size_t size;
+  int64_t pid;
+  int64_t native;
+} unhang_ask_options;
 typedef struct unhang_rank_info {
   size_t size;
   int32_t rank;
@@ -348,6 +359,14 @@ unhang_status unhang_map_cancel(struct unhang_map *map);
 unhang_status unhang_map_wait(struct unhang_map *map, int64_t timeout_ms);
 unhang_status unhang_map_stats(struct unhang_map *map, struct unhang_stats *stats);
 void unhang_map_free(struct unhang_map *map);
+unhang_status unhang_ask(const struct unhang_ask_options *options, struct unhang_answer **out);
+unhang_status unhang_answer_write(const struct unhang_answer *answer,
+                                  int32_t form,
+                                  char *buffer,
+                                  size_t capacity,
+                                  size_t *length);
+void unhang_answer_free(struct unhang_answer *answer);
+int32_t unhang_command(const char *const *arguments, size_t count, const char *findings);
 unhang_status unhang_census_new(struct unhang_census **census);
 size_t unhang_census_count(const struct unhang_census *census);
 unhang_status unhang_census_get(const struct unhang_census *census,

@@ -52,8 +52,8 @@ env "${linker[@]}" CARGO_TARGET_DIR="$work/cargo" \
 PATH=$tools:$PATH auditwheel repair --wheel-dir dist "$work"/plain/*.whl
 
 name=$(basename "$source")-linux-$arch
-cmake -S "$source" -B "$work/cmake" -DUNHANG_PREBUILT_LIBRARY="$work/cargo/release/libunhang.so" \
-  >>"$work/build.log"
+env "${linker[@]}" cmake -S "$source" -B "$work/cmake" \
+  -DUNHANG_PREBUILT_LIBRARY="$work/cargo/release/libunhang.so" >>"$work/build.log"
 cmake --build "$work/cmake" >>"$work/build.log"
 cmake --install "$work/cmake" --prefix "$work/prefix/$name" >>"$work/build.log"
 cp LICENSE-* "$work/prefix/$name"

@@ -11,8 +11,10 @@ compile_error!("unhang supports Linux only");
 
 #[allow(unsafe_code)]
 mod capi;
+mod cli;
 #[allow(unsafe_code)]
 pub mod cuda;
+mod diagnose;
 mod env;
 mod error;
 mod file;
@@ -32,6 +34,7 @@ pub mod queue;
 pub mod rank;
 pub mod registry;
 mod section_server;
+pub mod status;
 mod sync;
 mod text;
 mod timeout;

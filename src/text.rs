@@ -1,5 +1,7 @@
 //! Keeps users' text bounded, and keeps it from driving a terminal.
 
+use std::time::Duration;
+
 /// The most bytes that a message keeps.
 pub const MESSAGE_LIMIT: usize = 64 * 1024;
 
@@ -32,11 +34,23 @@ pub fn lines(text: &str) -> String {
     spell_out(text, &['\n', '\t'])
 }
 
+/// "0.5 s", or "300 s".
+pub fn in_seconds(span: Duration) -> String {
+    match span.as_secs_f64() {
+        seconds @ ..10.0 => format!("{} s", (seconds * 100.0).round() / 100.0),
+        seconds => format!("{seconds:.0} s"),
+    }
+}
+
+/// Whether a terminal would obey it, or rearrange the text round it.
+pub fn drives_terminals(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 fn spell_out(text: &str, allowed: &[char]) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        let rearranges_text = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if (c.is_control() || rearranges_text) && !allowed.contains(&c) {
+        if drives_terminals(c) && !allowed.contains(&c) {
             shown.extend(c.escape_default());
         } else {
             shown.push(c);

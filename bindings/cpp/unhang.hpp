@@ -19,3 +19,4 @@
 #include <unhang/rank.hpp>
 #include <unhang/run.hpp>
 #include <unhang/section.hpp>
+#include <unhang/status.hpp>

@@ -23,6 +23,8 @@ pub const UNHANG_ON_DEADLINE_REPORT: i32 = 2;
 pub const UNHANG_GUARD_CONNECT_LATER: u64 = 1;
 /// A guard flag: `abort` ends every rank with status 1, so a rank that only followed gives 1 too.
 pub const UNHANG_GUARD_ABORT_ENDS_JOB: u64 = 2;
+/// A guard flag: a stall does not call `print_stacks`, as its report has every rank's stacks.
+pub const UNHANG_GUARD_NO_STALL_STACKS: u64 = 4;
 /// A hook's kind: as the option `clean`.
 pub const UNHANG_HOOK_CLEAN: i64 = 1;
 /// A hook's kind: as the option `abort`.
@@ -270,10 +272,11 @@ pub(super) unsafe fn read(
     options.interactive = given.interactive != 0;
     pointers::flags(
         given.flags,
-        UNHANG_GUARD_CONNECT_LATER | UNHANG_GUARD_ABORT_ENDS_JOB,
+        UNHANG_GUARD_CONNECT_LATER | UNHANG_GUARD_ABORT_ENDS_JOB | UNHANG_GUARD_NO_STALL_STACKS,
         "flags",
     )?;
     options.connect_later = given.flags & UNHANG_GUARD_CONNECT_LATER != 0;
+    options.no_stall_stacks = given.flags & UNHANG_GUARD_NO_STALL_STACKS != 0;
     options.abort_ends_job = given.flags & UNHANG_GUARD_ABORT_ENDS_JOB != 0;
     // SAFETY: each pointer is NULL, or as its field describes.
     let rendezvous = unsafe {

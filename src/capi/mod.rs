@@ -24,6 +24,7 @@ mod pool;
 
 mod map;
 
+mod answer;
 mod census;
 
 mod uncollected;

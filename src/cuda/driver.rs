@@ -198,3 +198,22 @@ unsafe fn find(library: *mut c_void, symbol: &str) -> Result<*mut c_void> {
     }
     Ok(function)
 }
+
+/// The driver's version and its devices, in words. It starts the driver.
+pub fn describe_driver() -> String {
+    let version = open().and_then(|library| {
+        let mut version: c_int = 0;
+        // SAFETY: it has just been opened, the type is that of `cuda.h`, and the pointer is valid.
+        let _ = unsafe {
+            let get: unsafe extern "C" fn(*mut c_int) -> Code =
+                std::mem::transmute(find(library, "cuDriverGetVersion\0")?);
+            get(&mut version)
+        };
+        Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
+    });
+    match version.map(|version| (version, Driver::get().and_then(Driver::device_count))) {
+        Ok((version, Ok(count))) => format!("driver for CUDA {version}, devices: {count}"),
+        Ok((version, Err(why))) => format!("driver for CUDA {version}, no usable device ({why})"),
+        Err(why) => format!("no driver ({why})"),
+    }
+}

@@ -15,6 +15,7 @@ mod slot;
 
 pub use batch::Batch;
 pub use context::Stream;
+pub(crate) use driver::describe_driver;
 pub use feed::{Feed, FeedOptions};
 pub use slot::Slot;
 

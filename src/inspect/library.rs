@@ -3,6 +3,8 @@
 use std::path::Path;
 
 const PACKAGES: [&str; 2] = ["/site-packages/", "/dist-packages/"];
+/// Wherever the package is.
+const OWN_FILES: [&str; 2] = ["/unhang/_", "/unhang/torch/_"];
 const STANDARD_LIBRARY: [&str; 2] = ["/lib/python3.", "/lib64/python3."];
 const SYSTEM_FOLDERS: [&str; 7] = [
     "/lib/",
@@ -25,7 +27,9 @@ const NAMESPACES: &str = "std:: core:: alloc:: __gnu_cxx:: __gthread_ __rust unh
 
 pub fn has_python_file(path: &str) -> bool {
     let mut folders = PACKAGES.iter().chain(&STANDARD_LIBRARY);
-    path.starts_with("<frozen ") || folders.any(|it| path.contains(it))
+    path.starts_with("<frozen ")
+        || OWN_FILES.iter().any(|it| path.contains(it))
+        || folders.any(|it| path.contains(it))
 }
 
 pub fn has_module(path: &Path) -> bool {
@@ -34,6 +38,12 @@ pub fn has_module(path: &Path) -> bool {
     has_python_file(&path)
         || SYSTEM_FOLDERS.iter().any(|it| path.starts_with(it))
         || MODULES.split(' ').any(|it| name.starts_with(it))
+}
+
+/// Whether it is unhang's own, whose frames are in every process and whose lines help no user.
+pub fn is_own_module(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default();
+    name.as_encoded_bytes().starts_with(b"libunhang.so")
 }
 
 pub fn has_function(name: &str, file: Option<&str>) -> bool {

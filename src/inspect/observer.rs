@@ -226,7 +226,8 @@ impl Observer<'_> {
             }
         }
         for (module, file, mut names) in files {
-            if work.may(&step_of(module)) && file.has(".debug_info") {
+            let has_lines = file.has(".debug_info") && !library::is_own_module(&module.path);
+            if has_lines && work.may(&step_of(module)) {
                 native::with_lines(module, &file, &mut names);
                 publish(&names);
                 if file.is_spent() {

@@ -5,9 +5,11 @@
 //! [`unload_unused`], on one of the program's threads.
 
 use std::cell::Cell;
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::fork::PerProcess;
@@ -105,6 +107,14 @@ pub fn unload_unused() {
     let unused: Vec<_> = libraries.extract_if(.., is_unused).collect();
     drop(libraries);
     drop(unused);
+}
+
+/// The file that this library was loaded from. Empty if it is part of the program.
+pub fn own_path() -> Option<PathBuf> {
+    let (_, map) = locate(own_path as fn() -> _ as usize)?;
+    // SAFETY: this code's own object is loaded, and its name is a C string.
+    let name = unsafe { CStr::from_ptr((*map).name) };
+    Some(OsStr::from_bytes(name.to_bytes()).into())
 }
 
 /// Where the object that has `address` starts, and the loader's record of it.

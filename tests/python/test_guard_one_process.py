@@ -131,7 +131,7 @@ def test_a_clean_that_fails_at_exit_sets_the_status_and_loses_no_output(tmp_path
     assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"whole"
 
 
-def test_a_stall_report_does_not_read_stacks_without_the_gil(tmp_path):
+def test_a_stall_report_reads_stacks_without_the_gil(tmp_path):
     source = """
         import ctypes, unhang
         with unhang.guard(stall_report=0.1) as guard:
@@ -140,7 +140,8 @@ def test_a_stall_report_does_not_read_stacks_without_the_gil(tmp_path):
     """
     ended = run_alone(tmp_path, source)
     assert ended.status == 0
-    assert "holds the GIL, so there are no Python stacks" in ended.err
+    assert re.search(r"train.py:\d+ <module>.*holds the GIL", ended.err, re.S)
+    assert "Python stacks" not in ended.err and "the stacks of" not in ended.err
 
 
 def test_stall_timeout_shows_the_label_and_the_stack(tmp_path):

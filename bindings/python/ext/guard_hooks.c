@@ -72,6 +72,7 @@ int unhang_py_set_guard_hooks(unhang_guard_options* options, PyObject* hooks,
   options->hooks = listed;
   options->hook_count = (size_t)count;
   options->print_stacks = unhang_py_print_stacks;
+  options->flags |= UNHANG_GUARD_NO_STALL_STACKS;
   options->flush = call_flush;
   options->context = Py_NewRef(hooks);
   options->release_context = unhang_py_release;

@@ -9,6 +9,7 @@
 #define PARTS(X) \
   X(errors)      \
   X(callbacks)   \
+  X(status)      \
   X(uncollected) \
   X(child)       \
   X(gil) X(registry) X(queue) X(stream) X(pool) X(rank) X(progress) X(once) X(guard) X(feed)

@@ -16,6 +16,7 @@ from unhang._paths import get_cmake_dir, get_include, get_library
 __version__ = _native.version()
 
 __all__ = [
+    "Answer",
     "Cancelled",
     "Closed",
     "Cycle",
@@ -44,6 +45,7 @@ __all__ = [
     "progress",
     "protect",
     "rank",
+    "status",
     "step",
     "worker_index",
 ]
@@ -60,12 +62,14 @@ if TYPE_CHECKING:
     from unhang._guard.marks import label, protect, step
     from unhang._progress import progress
     from unhang._rank import Rank, rank
+    from unhang._status import Answer, status
 else:
     _HOMES = {
         **dict.fromkeys(["Stats", "cancel_all", "census"], "_census"),
         **dict.fromkeys(["Guard", "current_guard", "guard"], "_guard.guard"),
         **dict.fromkeys(["label", "protect", "step"], "_guard.marks"),
         **dict.fromkeys(["Rank", "rank"], "_rank"),
+        **dict.fromkeys(["Answer", "status"], "_status"),
         **dict.fromkeys(["Stream", "prefetch"], "_flow.stream"),
         **dict.fromkeys(["cancelled", "worker_index"], "_flow.worker"),
         "once": "_flow.once",

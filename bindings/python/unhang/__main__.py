@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
 
 import unhang
+from unhang import _native
 
 USAGE = """\
 usage: unhang run SCRIPT [ARGS...]   run a training script under the guard
+       unhang status [OPTIONS]       show where every rank of a running job is
        unhang doctor                 show what unhang finds on this machine
        unhang --cmake-dir | --include-dir | --library | --version
 
 `unhang COMMAND --help` says more."""
 
-_COMMANDS = {"run": "unhang._run", "doctor": "unhang._doctor"}
 _ANSWERS: dict[str, Callable[[], str]] = {
     "--cmake-dir": unhang.get_cmake_dir,
     "--include-dir": unhang.get_include,
@@ -32,9 +34,14 @@ def main(argv: list[str] | None = None) -> int:
     # torch.distributed.launch and DeepSpeed put this straight after the module's name.
     if command.startswith(("--local-rank=", "--local_rank=")) and rest:
         command, rest = rest[0], [command, *rest[1:]] if rest[0] == "run" else rest[1:]
-    if command in _COMMANDS:
-        status: int | None = importlib.import_module(_COMMANDS[command]).main(rest)
-        return status or 0
+    if command == "run":
+        status: int = importlib.import_module("unhang._run").main(rest)
+        return status
+    if command in ("status", "doctor"):
+        is_checkup = command == "doctor" and not rest
+        findings = importlib.import_module("unhang._doctor").findings() if is_checkup else ""
+        words = tuple(map(os.fsencode, [command, *rest]))
+        return _native.command(words, findings.encode(errors="backslashreplace"))
     if command in _ANSWERS and not rest:
         print(_ANSWERS[command]())
         return 0

@@ -92,6 +92,8 @@ pub struct Options {
     pub(crate) hooks: Vec<(HookKind, Hook)>,
     /// Prints every thread's stack. Its argument says whether the process is about to end.
     pub print_stacks: Option<Arc<dyn Fn(bool) + Send + Sync>>,
+    /// Keeps a stall from calling `print_stacks`.
+    pub(crate) no_stall_stacks: bool,
     /// Flushes buffered output before the guard ends the process.
     pub flush: Option<Arc<dyn Fn() + Send + Sync>>,
     /// Asks the engine where this rank is.

@@ -37,6 +37,8 @@ pub enum Event {
     /// A new job begins while the last one's `clean` still runs. Its sections stay open.
     StartOver,
     News(News),
+    /// Somebody is asking how far this rank has come.
+    Asked,
     /// The engine was looked at, then.
     Sampled(Sample, Instant),
     /// This rank makes no more collectives on this group, or on any in the sample.
@@ -86,7 +88,10 @@ pub enum Action {
         number: u32,
         here: Position,
     },
+    /// Have these ranks run their `print_stacks` hooks.
     AskForStacks(RankSet),
+    /// Print what `unhang status` would.
+    PrintStatus,
     /// The process is about to end: flush its output, and print the stacks if it is stuck.
     PrepareExit {
         is_stuck: bool,

@@ -15,6 +15,7 @@ use crate::lifeline::{CauseKind, Fact, Position, RankSet};
 const UNEVEN_PROOF: Duration = Duration::from_secs(3);
 const SAMPLE_PERIOD: Duration = Duration::from_secs(5);
 const SAMPLE_PERIOD_ONCE_A_RANK_HAS_LEFT: Duration = Duration::from_millis(500);
+const SAMPLE_PERIOD_WHILE_ASKED: Duration = Duration::from_millis(50);
 /// Ranks may start a minute apart, so only a longer absence is worth a word.
 const ABSENCE_AT_START: Duration = Duration::from_secs(120);
 /// Once the job advances, the others are running, and should have joined.
@@ -133,19 +134,27 @@ impl Monitoring {
         self.check_stall(context);
         self.call_roll(context);
         let (now, period) = (context.readings.now, sample_period(context));
-        if now - self.last_probe >= period {
-            self.last_probe = now;
-            let wants_groups = self.wants_groups(context);
-            context
-                .actions
-                .extend((!context.here.is_finished).then_some(Action::Probe { wants_groups }));
-        }
+        self.probe_if_older(period, context);
         let next = Deadline::At(self.last_probe)
             .plus(period)
             .min(self.next_survey(context));
         self.due = next
             .min(self.roll_call.unwrap_or(Deadline::Never))
             .max(Deadline::At(now));
+    }
+
+    pub fn probe_for_an_answer(&mut self, context: &mut Context) {
+        self.probe_if_older(SAMPLE_PERIOD_WHILE_ASKED, context);
+    }
+
+    fn probe_if_older(&mut self, period: Duration, context: &mut Context) {
+        if context.readings.now - self.last_probe >= period {
+            self.last_probe = context.readings.now;
+            let wants_groups = self.wants_groups(context);
+            context
+                .actions
+                .extend((!context.here.is_finished).then_some(Action::Probe { wants_groups }));
+        }
     }
 
     /// Only a rank that has stopped advancing can be waiting in vain.
@@ -232,6 +241,7 @@ impl Monitoring {
             )),
             None => context.say(stall.report),
         }
+        context.actions.push(Action::PrintStatus);
         context.actions.push(Action::AskForStacks(stall.telling));
     }
 

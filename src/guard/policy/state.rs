@@ -154,7 +154,7 @@ impl Policy {
         Event::Tick
     }
 
-    fn position(&self, readings: &Readings) -> Position {
+    pub fn position(&self, readings: &Readings) -> Position {
         Position {
             rank: self.rank.rank,
             host: self.host.clone(),
@@ -351,6 +351,7 @@ impl Parts {
                 };
                 self.monitoring.check(unreachable, stop_step, context);
             }
+            Event::Asked if is_running => self.monitoring.probe_for_an_answer(context),
             Event::News(news) => self.take_news(news, context),
             // After a failure that has only been named, the counts still go into its description.
             Event::Sampled(sample, taken) if !self.machine.is_cleaning() => {

@@ -21,6 +21,7 @@ static ALL: PerProcess<Monitor<Vec<Weak<Member>>>> = PerProcess::new();
 pub struct Member {
     hooks: Monitor<Vec<(HookKind, Hook)>>,
     pub(super) print_stacks: Option<PrintStacks>,
+    pub(super) print_stacks_in_stalls: Option<PrintStacks>,
     pub(super) flush: Option<Flush>,
     pub(super) sampler: Option<Sampler>,
     settings: Option<Settings>,
@@ -58,6 +59,8 @@ impl Member {
         });
         let member = Arc::new(Self {
             hooks: Monitor::new(hooks.collect()),
+            print_stacks_in_stalls: (options.print_stacks.clone())
+                .filter(|_| !options.no_stall_stacks),
             print_stacks: options.print_stacks,
             flush: options.flush,
             sampler: options.sampler.or(from_probe),

@@ -1,11 +1,12 @@
 //! The one owner of the guard's state. It turns what happens into the policy's events, and carries
 //! its actions out. It decides nothing, and runs none of the user's code under its lock.
 //!
-//! It may import `config`, `report`, `policy`, the lifeline, the registry and `os`.
+//! It may import `config`, `report`, `policy`, `status`, the lifeline, the registry and `os`.
 
 pub mod active;
 mod connection;
 mod executor;
+mod inquiry;
 mod member;
 #[cfg(all(test, loom))]
 mod models;

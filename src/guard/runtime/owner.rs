@@ -158,9 +158,11 @@ impl Runtime {
         });
         let thread = self.thread.lock().take();
         let _ = thread.map(JoinHandle::join);
+        let wait_for_snapshot = self.lock().stop_responding();
         let (executors, users) = self.lock().dismantle();
         move || {
             let patience = Deadline::after(TASK_PATIENCE);
+            wait_for_snapshot(patience);
             executors
                 .iter()
                 .for_each(|executor| executor.drain(patience));

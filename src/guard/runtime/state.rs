@@ -9,6 +9,7 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use super::connection::{Connection, Meeting};
 use super::executor::Executor;
+use super::inquiry;
 use super::member::{Member, Sampler};
 use super::output::Output;
 use super::steps::STEPS;
@@ -19,9 +20,10 @@ use crate::guard::report::cause::EXIT_FAILED;
 use crate::guard::report::documents;
 use crate::lifeline::{Lifeline, NetworkOptions, RankSet};
 use crate::os::poll::Poll;
-use crate::os::process;
 use crate::os::signals::{self, SIGINT, SIGTERM};
+use crate::os::{process, wakeup};
 use crate::rank::Rank;
+use crate::status::{Identity, Responder};
 use crate::{Deadline, Error, Result, Status, registry, text};
 
 type TimedSample = (Sample, Instant);
@@ -30,6 +32,8 @@ pub struct State {
     policy: Policy,
     members: Vec<Arc<Member>>,
     connection: Connection,
+    responder: Responder,
+    launch: u32,
     watchdog: Watchdog,
     output: Output,
     canceller: Executor,
@@ -50,15 +54,13 @@ fn now_us() -> u64 {
 impl State {
     pub(super) fn new(settings: &Settings, history: History, output: Output) -> Result<Self> {
         let (host, main_thread) = (process::host_name(), std::process::id().into());
+        let (rank, now) = (settings.rank.clone(), Instant::now());
+        let policy = Policy::new(settings.limits, rank, host, main_thread, history, now);
+        let launch = Identity::launch();
         Ok(Self {
-            policy: Policy::new(
-                settings.limits,
-                settings.rank.clone(),
-                host,
-                main_thread,
-                history,
-                Instant::now(),
-            ),
+            responder: Responder::new(inquiry::identity(&policy, launch, 0), wakeup::wake),
+            launch,
+            policy,
             members: Vec::new(),
             connection: Connection::new(),
             watchdog: Watchdog::start()?,
@@ -206,6 +208,7 @@ impl State {
             Action::PrintStacks => self
                 .output
                 .print_stacks(self.hook(|member| &member.print_stacks)?),
+            Action::PrintStatus => self.output.print_status(),
             Action::AskForStacks(ranks) => {
                 let others = ranks.without(&RankSet::of(rank));
                 if !others.is_empty() {
@@ -213,7 +216,7 @@ impl State {
                         .with_lifeline(|lifeline| lifeline.ask_for_stacks(others));
                 }
                 let print_stacks = self
-                    .hook(|member| &member.print_stacks)
+                    .hook(|member| &member.print_stacks_in_stalls)
                     .filter(|_| ranks.contains(rank))?;
                 self.say(&format!("the stacks of rank {rank}:"));
                 self.output.print_stacks(print_stacks);
@@ -277,8 +280,20 @@ impl State {
         }
         let now = Instant::now();
         self.send(Event::Check(self.connection.unreachable()));
+        self.respond(poll);
         poll.clear();
-        self.connection.watch(poll).min(self.policy.wake_at(now))
+        let due = self.connection.watch(poll).min(self.responder.watch(poll));
+        due.min(self.policy.wake_at(now))
+    }
+
+    /// Serves `unhang status`.
+    fn respond(&mut self, poll: &Poll) {
+        let (policy, readings) = (&self.policy, self.readings());
+        let identity = inquiry::identity(policy, self.launch, 0);
+        let standing = || inquiry::standing(policy, &readings);
+        if self.responder.advance(poll, identity, standing) {
+            self.send(Event::Asked);
+        }
     }
 
     pub(super) fn set_label(&mut self, label: String) {
@@ -423,6 +438,11 @@ impl State {
         self.connection.executor().clone()
     }
 
+    /// Closes the socket of `unhang status`. Gives the wait for a snapshot that is under way.
+    pub(super) fn stop_responding(&mut self) -> impl FnOnce(Deadline) + use<> {
+        self.responder.close()
+    }
+
     pub(super) fn canceller(&self) -> Executor {
         self.canceller.clone()
     }
@@ -431,7 +451,7 @@ impl State {
     pub(super) fn dismantle(&mut self) -> (Vec<Executor>, impl Sized + use<>) {
         self.watchdog.dismiss();
         let own = [self.connection.executor(), &self.prober, &self.canceller].map(Clone::clone);
-        let executors = [self.output.executors(), own].concat();
+        let executors = [&self.output.executors()[..], &own].concat();
         (
             executors,
             (

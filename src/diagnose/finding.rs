@@ -1,0 +1,122 @@
+//! The conclusion: which ranks to look at, and why. It says only what the evidence shows.
+
+use super::evidence::{Absence, Evidence, Silence, union};
+use super::item::Phase;
+use crate::lifeline::RankSet;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    pub kind: Kind,
+    /// The ranks to look at, never their victims.
+    pub ranks: RankSet,
+    pub proven: bool,
+    pub summary: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Healthy,
+    Silent,
+    Starting,
+    Exiting,
+    Failed,
+    Unknown,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::Silent => "silent",
+            Self::Starting => "starting",
+            Self::Exiting => "exiting",
+            Self::Failed => "failed",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// The first rule that applies gives the finding.
+const RULES: [fn(&Evidence) -> Option<Finding>; 5] = [failed, silent, healthy, starting, exiting];
+
+impl Finding {
+    pub fn of(evidence: &Evidence) -> Self {
+        let found = RULES.iter().find_map(|rule| rule(evidence));
+        found.unwrap_or_else(|| unknown(evidence))
+    }
+
+    fn new(kind: Kind, ranks: RankSet, summary: String) -> Self {
+        Self {
+            kind,
+            ranks,
+            proven: false,
+            summary,
+        }
+    }
+}
+
+/// The ranks, and the form of the verb that agrees with them.
+fn subject(ranks: &RankSet, one: &str, many: &str) -> String {
+    format!("{ranks} {}", if ranks.len() == 1 { one } else { many })
+}
+
+fn absent(evidence: &Evidence, is_meant: impl Fn(&Silence) -> bool) -> Option<RankSet> {
+    let meant = evidence.absences.iter().filter(|it| is_meant(&it.why));
+    Some(union(meant.map(|it| &it.ranks))).filter(|ranks| !ranks.is_empty())
+}
+
+fn failed(evidence: &Evidence) -> Option<Finding> {
+    evidence.progress().find_map(|(at, _)| match &at.phase {
+        Phase::Failed(rank, cause) => {
+            let summary = format!("the job has failed: {cause}");
+            Some(Finding::new(Kind::Failed, RankSet::of(*rank), summary))
+        }
+        _ => None,
+    })
+}
+
+fn silent(evidence: &Evidence) -> Option<Finding> {
+    let ranks = absent(evidence, |why| matches!(why, Silence::Silent(_)))?;
+    let reason = evidence.absences.iter().find_map(|absence| match absence {
+        Absence {
+            ranks: whose,
+            why: Silence::Silent(Some(why)),
+        } => Some(match *whose == ranks {
+            true => format!(": {why}"),
+            false => format!("; for {whose}, {why}"),
+        }),
+        _ => None,
+    });
+    let summary = subject(&ranks, "does not answer", "do not answer") + &reason.unwrap_or_default();
+    Some(Finding::new(Kind::Silent, ranks, summary))
+}
+
+fn healthy(evidence: &Evidence) -> Option<Finding> {
+    let summary = "every rank advances".to_owned();
+    (evidence.advancing.covers(evidence.world_size))
+        .then(|| Finding::new(Kind::Healthy, RankSet::default(), summary))
+}
+
+/// Ranks that advance do not wait for one that has not joined: it only lacks a lifeline.
+fn starting(evidence: &Evidence) -> Option<Finding> {
+    let ranks = absent(evidence, |why| *why == Silence::NotJoined)?;
+    let summary = subject(&ranks, "has not joined the job", "have not joined the job");
+    (!evidence.has_begun()).then(|| Finding::new(Kind::Starting, ranks, summary))
+}
+
+fn exiting(evidence: &Evidence) -> Option<Finding> {
+    let ranks = evidence.answered();
+    let summary =
+        subject(&ranks, "has finished, and is", "have finished, and are") + " still there";
+    let is_over = (evidence.progress()).all(|(at, _)| at.phase == Phase::Finished)
+        && absent(evidence, |why| *why != Silence::Finished).is_none();
+    (is_over && !ranks.is_empty()).then(|| Finding::new(Kind::Exiting, ranks, summary))
+}
+
+fn unknown(evidence: &Evidence) -> Finding {
+    let summary = match &evidence.advancing {
+        none if none.is_empty() => "no rank was seen to advance".to_owned(),
+        some => format!("only {} seen to advance", subject(some, "was", "were")),
+    };
+    Finding::new(Kind::Unknown, RankSet::default(), summary)
+}

@@ -1,0 +1,18 @@
+//! Turns the ranks' merged answers into a [`Status`]: groups with the odd ones first, a finding,
+//! and three forms to show them in.
+//!
+//! Every function is pure. Names stay text in each form. It may import the plain data of `inspect`,
+//! and the lifeline's `RankSet`.
+
+mod evidence;
+mod finding;
+mod fold;
+mod item;
+mod json;
+mod picture;
+mod status;
+mod words;
+
+pub use evidence::{Absence, Evidence, Silence};
+pub use item::{Item, Phase, Progress};
+pub use status::Status;

@@ -1,0 +1,142 @@
+//! A job's status: its ranks grouped by stack, the odd ones first.
+
+use std::collections::BTreeMap;
+
+use super::evidence::{Evidence, union};
+use super::finding::Finding;
+use super::item::{Item, Threads};
+use crate::inspect::{Frame, Stack};
+use crate::lifeline::RankSet;
+
+/// Where every rank of a job was when it was asked.
+#[derive(Clone, Debug)]
+pub struct Status {
+    pub(super) evidence: Evidence,
+    pub(super) finding: Finding,
+    pub(super) groups: Vec<Group>,
+    /// The ranks that stand out: those of the finding, or else all but the one largest crowd.
+    pub(super) odd: RankSet,
+}
+
+/// One stack, and all who have it.
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub stack: Stack,
+    pub ranks: RankSet,
+    pub threads: Vec<(Threads, RankSet)>,
+}
+
+impl Group {
+    fn trainers(&self) -> RankSet {
+        let trainers = self.threads.iter().filter(|(it, _)| it.is_trainer());
+        union(trainers.map(|(_, ranks)| ranks))
+    }
+
+    pub fn own_frames(&self) -> Vec<&Frame> {
+        let frames = self.stack.frames.iter();
+        frames.filter(|frame| !frame.is_library).collect()
+    }
+}
+
+impl Status {
+    pub(crate) fn new(evidence: Evidence) -> Self {
+        let (finding, mut groups) = (Finding::of(&evidence), groups_in(&evidence));
+        let crowds = crowds(&groups, &evidence, &finding);
+        let crowd_of: BTreeMap<u32, usize> = (crowds.iter().enumerate())
+            .flat_map(|(index, crowd)| crowd.iter().map(move |rank| (rank, index)))
+            .collect();
+        groups.sort_by_cached_key(|group| {
+            let (trainers, is_idle) = (group.trainers(), group.own_frames().is_empty());
+            let placed_by = Some(&trainers).filter(|it| !it.is_empty());
+            let ranks = placed_by.unwrap_or(&group.ranks).iter();
+            let crowd = ranks.map(|rank| crowd_of.get(&rank).copied().unwrap_or(usize::MAX));
+            let is_other = trainers.is_empty();
+            (
+                is_other && is_idle,
+                crowd.max(),
+                is_other,
+                group.ranks.len(),
+            )
+        });
+        let odd = match &crowds[..] {
+            _ if !finding.ranks.is_empty() => finding.ranks.clone(),
+            _ if !evidence.advancing.is_empty() => RankSet::default(),
+            [smaller @ .., largest] => union(smaller.iter().filter(|it| it.len() < largest.len())),
+            [] => RankSet::default(),
+        };
+        Self {
+            evidence,
+            finding,
+            groups,
+            odd,
+        }
+    }
+
+    /// The program that most ranks run.
+    pub(super) fn program(&self) -> Option<&str> {
+        let programs = self.evidence.each(|item| match item {
+            Item::Program(name) => Some(name.as_str()),
+            _ => None,
+        });
+        programs.max_by_key(|(_, by)| by.len()).map(|(it, _)| it)
+    }
+
+    pub(super) fn hosts(&self) -> impl Iterator<Item = (&String, &RankSet)> {
+        self.evidence.each(|item| match item {
+            Item::Host(name) => Some(name),
+            _ => None,
+        })
+    }
+
+    pub(super) fn gaps(&self) -> impl Iterator<Item = (&String, &RankSet)> {
+        self.evidence.each(|item| match item {
+            Item::Gap(text) => Some(text),
+            _ => None,
+        })
+    }
+}
+
+fn groups_in(evidence: &Evidence) -> Vec<Group> {
+    let (mut stacks, mut threads) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+    for (item, _) in &evidence.items {
+        if let Item::Stack(hash, stack) = item {
+            stacks.insert(hash, stack);
+        }
+    }
+    for (item, ranks) in &evidence.items {
+        if let Item::Threads(hash, alike) = item
+            && let Some(&stack) = stacks.get(hash)
+        {
+            let found = (alike.clone(), ranks.clone());
+            threads.entry(stack).or_default().push(found);
+        }
+    }
+    let group = |(stack, threads): (&Stack, Vec<(Threads, RankSet)>)| Group {
+        stack: stack.clone(),
+        ranks: union(threads.iter().map(|(_, ranks)| ranks)),
+        threads,
+    };
+    threads.into_iter().map(group).collect()
+}
+
+/// The ranks whose main threads are at one place in the user's code, the most telling first: those
+/// of the finding, then the few, then those that lag.
+fn crowds(groups: &[Group], evidence: &Evidence, finding: &Finding) -> Vec<RankSet> {
+    let mut places = BTreeMap::<_, RankSet>::new();
+    for group in groups {
+        let place = places.entry(group.own_frames()).or_default();
+        place.absorb(&group.trainers());
+    }
+    let mut crowds: Vec<_> = places.into_values().filter(|it| !it.is_empty()).collect();
+    crowds.sort_by_cached_key(|crowd| {
+        let theirs = evidence.progress();
+        let theirs = theirs.filter(|(_, ranks)| !ranks.among(crowd).is_empty());
+        (
+            crowd.among(&finding.ranks).is_empty(),
+            crowd.len(),
+            theirs.map(|(at, _)| (at.step, at.collectives)).min(),
+            crowd.iter().next(),
+        )
+    });
+    crowds
+}

@@ -1,0 +1,106 @@
+//! The name of a process's socket. It says which rank of which job that is, so a process that is
+//! stopped can still be placed. Any user can list the names, and they hold nothing secret.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io;
+
+use socket2::SockAddr;
+
+use crate::env;
+use crate::os::process;
+
+/// With the version of the protocol.
+const PREFIX: &str = "unhang/1/";
+/// The ranks of one job agree on all of these.
+const LAUNCH_VARIABLES: [&str; 8] = [
+    "UNHANG_JOB_ID",
+    "UNHANG_RENDEZVOUS",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "PMIX_NAMESPACE",
+    "PALS_APID",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Identity {
+    pub rank: u32,
+    /// 0 if it is unknown.
+    pub world_size: u32,
+    /// Tells jobs apart by how they were started, which is all there is before the lifeline.
+    pub launch: u32,
+    /// Tells jobs apart for certain. 0 while there is no lifeline.
+    pub run: u32,
+}
+
+impl Identity {
+    /// This process's [`Identity::launch`]. It reads variables, so call it on the program's thread.
+    pub fn launch() -> u32 {
+        let values = LAUNCH_VARIABLES.map(env::variable);
+        let parent = (values.iter().all(Option::is_none)).then(std::os::unix::process::parent_id);
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((values, parent)) as u32
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Address {
+    pub identity: Identity,
+    /// Only claims, as any process can take any name.
+    pub user: u32,
+    pub pid: u32,
+    /// Keeps another from taking the name first.
+    nonce: u32,
+}
+
+impl Address {
+    pub fn new(identity: Identity) -> Self {
+        Self {
+            identity,
+            user: process::user_id(),
+            pid: std::process::id(),
+            nonce: getrandom::u32().unwrap_or(0),
+        }
+    }
+
+    pub fn to_socket_address(self) -> io::Result<SockAddr> {
+        let Identity {
+            rank,
+            world_size,
+            launch,
+            run,
+        } = self.identity;
+        let numbers = [
+            self.user, self.pid, rank, world_size, launch, run, self.nonce,
+        ];
+        let numbers = numbers.map(|number| number.to_string()).join("/");
+        SockAddr::unix(format!("\0{PREFIX}{numbers}"))
+    }
+
+    fn parse(name: &str) -> Option<Self> {
+        let numbers = name.strip_prefix('@')?.strip_prefix(PREFIX)?.split('/');
+        let numbers: Vec<u32> = numbers.map(|it| it.parse().ok()).collect::<Option<_>>()?;
+        let [user, pid, rank, world_size, launch, run, nonce] = numbers.try_into().ok()?;
+        let identity = Identity {
+            rank,
+            world_size,
+            launch,
+            run,
+        };
+        Some(Self {
+            identity,
+            user,
+            pid,
+            nonce,
+        })
+    }
+
+    /// All in this network namespace, the lowest rank first.
+    pub fn all() -> io::Result<BTreeSet<Self>> {
+        let table = std::fs::read("/proc/thread-self/net/unix")?;
+        let table = String::from_utf8_lossy(&table);
+        let names = table.lines().filter_map(|line| line.rsplit(' ').next());
+        Ok(names.filter_map(Self::parse).collect())
+    }
+}

@@ -1,0 +1,85 @@
+//! Asks one process over its socket, after making sure whose that is. Every wait has a deadline.
+
+use std::io::{self, ErrorKind, Read};
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+
+use super::address::{Address, Identity};
+use super::processes;
+use super::protocol::{self, REPLY_LIMIT, Reply, Request};
+use crate::Deadline;
+use crate::os::peer;
+use crate::os::unshared::Unshared;
+
+/// A process on this host that listens.
+#[derive(Clone, Copy, Debug)]
+pub struct Process {
+    address: Address,
+    /// `None` if it is outside this pid namespace.
+    pub pid: Option<u32>,
+}
+
+/// A request that has been sent.
+pub struct Call(Unshared<Socket>);
+
+fn connect(address: Address) -> io::Result<(Unshared<Socket>, Option<u32>)> {
+    let socket = Unshared::briefly(Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?)?;
+    socket.get()?.connect(&address.to_socket_address()?)?;
+    match peer::of(socket.get()?)? {
+        peer if peer.user == address.user => Ok((socket, peer.pid)),
+        _ => Err(ErrorKind::PermissionDenied.into()),
+    }
+}
+
+impl Process {
+    /// `None` if nobody listens there, or not the user that the name claims.
+    pub fn at(address: Address) -> Option<Self> {
+        let pid = match connect(address) {
+            Ok((_, pid)) => pid,
+            // Earlier calls have filled the backlog of a process that is stopped.
+            Err(why) if why.kind() == ErrorKind::WouldBlock => {
+                let is_theirs = processes::user(address.pid) == Some(address.user);
+                Some((is_theirs && processes::has_guard(address.pid)).then_some(address.pid)?)
+            }
+            Err(_) => return None,
+        };
+        Some(Self { address, pid })
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.address.identity
+    }
+
+    pub fn halt(&self) -> Option<String> {
+        processes::halt(self.pid?)
+    }
+
+    pub fn call(&self, request: Request) -> io::Result<Call> {
+        let (socket, _) = connect(self.address)?;
+        peer::send(socket.get()?, &protocol::encode(&request))?;
+        socket.get()?.set_nonblocking(false)?;
+        Ok(Call(socket))
+    }
+}
+
+impl Call {
+    /// `WouldBlock` if the time ran out.
+    pub fn reply(self, deadline: Deadline) -> io::Result<Reply> {
+        let (mut bytes, mut buffer) = (Vec::new(), vec![0; 64 << 10]);
+        while bytes.len() < REPLY_LIMIT {
+            let mut socket = self.0.get()?;
+            // Zero would mean no limit, and what has come already is still to be read.
+            let left = deadline.remaining();
+            socket.set_read_timeout(left.map(|left| left.max(Duration::from_millis(20))))?;
+            match socket.read(&mut buffer) {
+                Ok(0) => break,
+                Ok(count) => bytes.extend(&buffer[..count]),
+                Err(why) if why.kind() != ErrorKind::Interrupted => return Err(why),
+                Err(_) if deadline.has_passed() => return Err(ErrorKind::WouldBlock.into()),
+                Err(_) => {}
+            }
+        }
+        protocol::decode(&bytes).ok_or(ErrorKind::UnexpectedEof.into())
+    }
+}

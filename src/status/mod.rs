@@ -1,0 +1,28 @@
+//! Asks a running job where every rank is.
+//!
+//! ```
+//! let status = unhang::status::ask(&unhang::status::Options::default())?;
+//! print!("{}", status.to_text(false));
+//! # Ok::<(), unhang::Error>(())
+//! ```
+//!
+//! Each guarded process answers its own user and root on an abstract Unix socket, and passes the
+//! question on over the lifeline. Nothing that can be asked changes the job. This folder may import
+//! `diagnose`, `inspect`, the lifeline and `os`, and knows nothing of the guard.
+
+mod address;
+mod client;
+mod gather;
+mod jobs;
+mod listener;
+mod observe;
+mod processes;
+mod protocol;
+mod responder;
+
+pub use crate::diagnose::Status;
+pub(crate) use address::Identity;
+pub(crate) use gather::of_own_job;
+pub use gather::{Options, Target, ask};
+pub(crate) use protocol::Roster;
+pub(crate) use responder::{Responder, Standing};

@@ -1,0 +1,72 @@
+//! What a process says of its threads, and the short-lived thread on which it looks at them.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::Deadline;
+use crate::diagnose::Item;
+use crate::inspect::{self, Native};
+use crate::os::bare_thread;
+use crate::os::join::Joinable;
+use crate::os::monitor::Monitor;
+use crate::os::process;
+
+/// This process's items. It may take most of a second, so the guard's thread never calls it.
+pub fn items(native: Native) -> Vec<Item> {
+    let snapshot = inspect::snapshot(&inspect::Options {
+        native,
+        ..inspect::Options::default()
+    });
+    let executable = std::env::current_exe().unwrap_or_default();
+    let mut items = vec![
+        Item::Host(process::host_name()),
+        Item::program(&snapshot, &executable.to_string_lossy()),
+    ];
+    items.extend(Item::of_process(snapshot, None));
+    items
+}
+
+/// A call of [`items`] that is under way.
+pub struct Observation {
+    pub started: Instant,
+    /// One of Rust's own would not start while another thread is stuck in a library's constructor.
+    thread: Option<Joinable>,
+    result: Arc<Monitor<Option<Vec<Item>>>>,
+}
+
+impl Observation {
+    /// Calls `wake` once the result is there.
+    pub fn start(native: Native, wake: fn()) -> Self {
+        let gap = |why: &str| vec![Item::Gap(format!("no stacks: {why}"))];
+        let result = Arc::new(Monitor::new(None));
+        let shared = Arc::clone(&result);
+        let thread = bare_thread::spawn(c"unhang-status", move || {
+            let found = std::panic::catch_unwind(|| items(native));
+            *shared.lock() = Some(found.unwrap_or_else(|_| gap("unhang has a bug")));
+            wake();
+        });
+        if thread.is_none() {
+            *result.lock() = Some(gap("no thread can be started"));
+        }
+        Self {
+            started: Instant::now(),
+            thread,
+            result,
+        }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.result.lock().is_some()
+    }
+
+    /// The result, once. It never waits.
+    pub fn take(&self) -> Option<Vec<Item>> {
+        self.result.lock().take()
+    }
+
+    /// Whether its thread is gone by then.
+    pub fn join(&mut self, deadline: Deadline) -> bool {
+        self.thread = (self.thread.take()).and_then(|thread| thread.join(deadline).err());
+        self.thread.is_none()
+    }
+}

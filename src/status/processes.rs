@@ -1,0 +1,74 @@
+//! What /proc says of other processes on this host. None of it needs a privilege.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+/// Deeper than any launcher's tree, and a bound if pids are reused during the walk.
+const DEEPEST: usize = 64;
+
+fn read(path: String) -> Option<String> {
+    fs::read(path)
+        .ok()
+        .map(|it| String::from_utf8_lossy(&it).into_owned())
+}
+
+fn field(pid: u32, name: &str) -> Option<String> {
+    let status = read(format!("/proc/{pid}/status"))?;
+    let value = status.lines().find_map(|line| line.strip_prefix(name))?;
+    Some(value.trim().to_owned())
+}
+
+pub fn all() -> Vec<u32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.collect()
+}
+
+/// Its effective user. `None` if there is no such process.
+pub fn user(pid: u32) -> Option<u32> {
+    field(pid, "Uid:")?.split_whitespace().nth(1)?.parse().ok()
+}
+
+pub fn name(pid: u32) -> String {
+    field(pid, "Name:").unwrap_or_default()
+}
+
+/// Whether `pid` is `ancestor`, or was started by it at any remove.
+pub fn is_under(pid: u32, ancestor: u32) -> bool {
+    let parent = |&pid: &u32| field(pid, "PPid:")?.parse().ok();
+    let mut line = std::iter::successors(Some(pid), parent).take(DEEPEST);
+    line.any(|pid| pid == ancestor)
+}
+
+/// Why none of its threads runs, if that is so.
+pub fn halt(pid: u32) -> Option<String> {
+    match field(pid, "State:")?.chars().next()? {
+        'T' => Some(format!("process {pid} is stopped by a signal")),
+        't' => Some(format!(
+            "process {pid} is stopped by a debugger, process {}",
+            field(pid, "TracerPid:")?
+        )),
+        _ => is_frozen(pid).then(|| format!("process {pid} is stopped in a frozen cgroup")),
+    }
+}
+
+fn is_frozen(pid: u32) -> bool {
+    let groups = read(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+    let group = groups.lines().find_map(|line| line.strip_prefix("0::"));
+    let events = group.and_then(|group| read(format!("/sys/fs/cgroup{group}/cgroup.events")));
+    events.is_some_and(|events| events.contains("frozen 1"))
+}
+
+/// Every release gives the guard's thread this name.
+pub fn has_guard(pid: u32) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task"));
+    let mut threads = threads.into_iter().flatten().flatten();
+    threads.any(|it| fs::read(it.path().join("comm")).is_ok_and(|name| name == b"unhang-guard\n"))
+}
+
+/// Whether its abstract sockets are known to be out of this process's reach.
+pub fn is_in_another_network(pid: u32) -> bool {
+    let namespace = |path: &str| fs::metadata(path).ok().map(|found| found.ino());
+    let theirs = namespace(&format!("/proc/{pid}/ns/net"));
+    theirs.is_some() && theirs != namespace("/proc/thread-self/ns/net")
+}

@@ -1,0 +1,162 @@
+//! Answers for one process: to its socket's clients, and to the other ranks over the lifeline.
+//!
+//! It never blocks, and has a thread only while it takes a snapshot. Its owner polls for it. All who
+//! ask meanwhile share the next snapshot, so no answer is older than its question.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::address::Identity;
+use super::listener::{ClientId, Listener};
+use super::observe::Observation;
+use super::protocol::{Question, Reply, Request, Roster};
+use crate::Deadline;
+use crate::diagnose::{Item, Progress};
+use crate::inspect::Native;
+use crate::lifeline::RankSet;
+use crate::os::poll::Poll;
+
+/// After a snapshot it rests for as long as that took, within these bounds.
+const REST: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(200));
+
+/// What the owner knows of its process.
+pub struct Standing {
+    pub progress: Progress,
+    pub idle: Duration,
+    pub roster: Option<Roster>,
+}
+
+#[derive(Clone, Copy)]
+enum Asker {
+    Client(ClientId),
+}
+
+/// The clients of the question that is on the lifeline, and those who came after it had left.
+#[derive(Default)]
+struct Rounds {
+    next: Vec<ClientId>,
+}
+
+pub struct Responder {
+    listener: Listener,
+    wake: fn(),
+    rounds: BTreeMap<Question, Rounds>,
+    wanting_progress: Vec<Asker>,
+    wanting_stacks: Vec<(Asker, Native)>,
+    observation: Option<(Observation, Vec<Asker>)>,
+    rest: Deadline,
+}
+
+impl Responder {
+    /// `wake` ends the owner's wait, from another thread.
+    pub fn new(identity: Identity, wake: fn()) -> Self {
+        let mut listener = Listener::default();
+        listener.listen_as(identity);
+        Self {
+            listener,
+            wake,
+            rounds: BTreeMap::new(),
+            wanting_progress: Vec::new(),
+            wanting_stacks: Vec::new(),
+            observation: None,
+            rest: Deadline::Now,
+        }
+    }
+
+    fn owe(&mut self, asker: Asker, question: Question) {
+        match question {
+            Question::Progress => self.wanting_progress.push(asker),
+            Question::Stacks => self.wanting_stacks.push((asker, Native::Sleeping)),
+        }
+    }
+
+    fn pass_on(&mut self) {
+        for (question, rounds) in std::mem::take(&mut self.rounds) {
+            for client in rounds.next {
+                self.owe(Asker::Client(client), question);
+            }
+        }
+    }
+
+    /// Does what is due. Returns whether somebody is asking how far this process has come.
+    pub fn advance(
+        &mut self,
+        poll: &Poll,
+        identity: Identity,
+        standing: impl Fn() -> Standing,
+    ) -> bool {
+        self.listener.listen_as(identity);
+        for (id, request) in self.listener.advance(poll) {
+            match request {
+                Request::Job(question) => self.rounds.entry(question).or_default().next.push(id),
+                Request::Process(question) => self.owe(Asker::Client(id), question),
+                Request::Native => self.wanting_stacks.push((Asker::Client(id), Native::All)),
+            }
+        }
+        self.pass_on();
+        let is_asked = !(self.wanting_progress.is_empty() && self.wanting_stacks.is_empty());
+        let due = [
+            (std::mem::take(&mut self.wanting_progress), Vec::new()),
+            self.observe().unwrap_or_default(),
+        ];
+        for (askers, mut items) in due.into_iter().filter(|it| !it.0.is_empty()) {
+            let Standing {
+                progress,
+                idle,
+                roster,
+            } = standing();
+            items.extend([Item::Progress(progress), Item::idle(idle)]);
+            let items: Vec<_> = items.iter().map(Item::to_bytes).collect();
+            let mut clients = Vec::new();
+            for asker in askers {
+                match asker {
+                    Asker::Client(id) => clients.push(id),
+                }
+            }
+            let own = |item| (item, RankSet::of(identity.rank));
+            let items = items.into_iter().map(own).collect();
+            self.listener.reply(&clients, &Reply { items, roster });
+        }
+        is_asked
+    }
+
+    /// Gives a snapshot that has ended, with its askers, or starts one that is due.
+    fn observe(&mut self) -> Option<(Vec<Asker>, Vec<Item>)> {
+        if let Some((observation, askers)) = &mut self.observation {
+            if let Some(items) = observation.take() {
+                let took = observation.started.elapsed();
+                self.rest = Deadline::At(Instant::now() + took.clamp(REST.0, REST.1));
+                return Some((std::mem::take(askers), items));
+            }
+            if !askers.is_empty() || !self.rest.has_passed() {
+                return None;
+            }
+            if !observation.join(Deadline::Now) {
+                self.rest = Deadline::after(REST.0);
+                return None;
+            }
+        }
+        self.observation = self.wanting_stacks.first().copied().map(|(_, native)| {
+            let alike = self.wanting_stacks.extract_if(.., |it| it.1 == native);
+            let askers = alike.map(|(asker, _)| asker).collect();
+            (Observation::start(native, self.wake), askers)
+        });
+        None
+    }
+
+    /// Adds the descriptors to wait for, and gives the time by which to call `advance` anyway.
+    pub fn watch(&self, poll: &mut Poll) -> Deadline {
+        self.listener.watch(poll).min(match &self.observation {
+            Some((_, askers)) if askers.is_empty() => self.rest,
+            Some((observation, _)) if observation.is_done() => Deadline::Now,
+            _ => Deadline::Never,
+        })
+    }
+
+    /// Closes its sockets. Gives what is left to do: to wait for its thread.
+    pub fn close(&mut self) -> impl FnOnce(Deadline) + use<> {
+        self.listener = Listener::default();
+        let observation = self.observation.take();
+        move |deadline| _ = observation.map(|(mut it, _)| it.join(deadline))
+    }
+}
