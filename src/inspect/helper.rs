@@ -7,8 +7,8 @@ use std::mem::discriminant;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::bounds::name_from;
 use super::findings::Findings;
-use super::name_from;
 use super::snapshot::Gap;
 use crate::Deadline;
 use crate::os::bare_thread;

@@ -4,6 +4,7 @@
 //! through the kernel, and sends no signal unless asked to. It imports `os` and `registry`, and
 //! knows nothing of the guard, the lifeline or how stacks are shown.
 
+mod bounds;
 mod elf;
 mod findings;
 mod helper;
@@ -19,20 +20,11 @@ mod tasks;
 pub use options::{Native, Options};
 pub use snapshot::{Cut, Frame, Gap, Language, Snapshot, Stack, Stage, State, SystemCall, Thread};
 
+use crate::Deadline;
 use crate::os::{own_memory, peer_thread, process};
-use crate::{Deadline, text};
 use findings::{Findings, Seen};
 use helper::Work;
 use tasks::Task;
-
-/// The most bytes in a name or a path.
-const NAME_LIMIT: usize = 1024;
-/// The most frames that are followed on one stack.
-const DEEPEST: usize = 16 * 1024;
-
-fn name_from(bytes: &[u8]) -> String {
-    text::cut(String::from_utf8_lossy(bytes).into_owned(), NAME_LIMIT)
-}
 
 /// What this process is doing now. It never fails: what cannot be had is in [`Snapshot::gaps`].
 pub fn snapshot(options: &Options) -> Snapshot {

@@ -1,8 +1,9 @@
 //! Says what each thread is to unhang: which stage it works or waits for, or that it keeps house.
 
+use super::bounds::name_from;
 use super::findings::Seen;
+use super::helper;
 use super::snapshot::Stage;
-use super::{helper, name_from};
 use crate::os::thread;
 use crate::registry::activity::{Activity, Object};
 

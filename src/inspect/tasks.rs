@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
 
+use super::bounds::{NAME_LIMIT, name_from};
 use super::snapshot::{State, SystemCall};
-use super::{NAME_LIMIT, name_from};
 use crate::os::system_calls::{self, Subject};
 use crate::os::unshared::Unshared;
 use crate::os::{own_memory, peer_thread};

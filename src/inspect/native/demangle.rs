@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 
 use cpp_demangle::{DemangleOptions, Symbol};
 
-use crate::inspect::{NAME_LIMIT, name_from};
+use crate::inspect::bounds::{NAME_LIMIT, name_from};
 
 /// What compilers and linkers add to the name of a function's part, copy or version.
 const SUFFIXES: [&str; 8] = [

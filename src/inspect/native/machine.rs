@@ -1,7 +1,5 @@
 //! What differs between processors: the registers' DWARF numbers, and how a call is encoded.
 
-use crate::inspect::elf::Bytes;
-
 pub use processor::*;
 
 /// The instruction before a return address.
@@ -13,7 +11,8 @@ pub enum Call {
 
 #[cfg(target_arch = "x86_64")]
 mod processor {
-    use super::{Bytes, Call};
+    use crate::inspect::elf::Bytes;
+    use crate::inspect::native::machine::Call;
 
     pub const FP: usize = 6;
     pub const SP: usize = 7;
@@ -64,7 +63,8 @@ mod processor {
 
 #[cfg(not(target_arch = "x86_64"))]
 mod processor {
-    use super::{Bytes, Call};
+    use crate::inspect::elf::Bytes;
+    use crate::inspect::native::machine::Call;
 
     pub const FP: usize = 29;
     pub const SP: usize = 31;

@@ -7,9 +7,10 @@ use addr2line::gimli::{Dwarf, Reader};
 
 use super::demangle::demangle;
 use crate::Deadline;
+use crate::inspect::bounds::name_from;
 use crate::inspect::elf::{Bytes, ElfFile, Module, Symbols};
+use crate::inspect::library;
 use crate::inspect::snapshot::{Frame, Language};
-use crate::inspect::{library, name_from};
 
 /// The frames at each address, outermost first: a function, and those inlined into it.
 pub type Names = BTreeMap<u64, Vec<Frame>>;

@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use super::machine::{self, Call, FP, LINK, SP};
 use super::rules::{Rule, Values};
-use crate::inspect::DEEPEST;
+use crate::inspect::bounds::DEEPEST;
 use crate::inspect::elf::{Bytes, Modules};
 
 /// How far above the stack pointer a frame record is searched for, and how many are tried.

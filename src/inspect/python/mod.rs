@@ -12,10 +12,3 @@ mod stack;
 
 pub use runtime::{Python, ThreadState};
 pub use stack::PythonStack;
-
-use crate::os::own_memory;
-
-/// The pointer or the size at `offset` in the struct at `address`.
-fn word(address: u64, offset: u64) -> Option<u64> {
-    own_memory::get(address.checked_add(offset)?)
-}

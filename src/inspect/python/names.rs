@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::layout::Layout;
-use super::objects::{self, Entry, TYPE};
-use super::word;
+use super::objects::{self, Entry, TYPE, word};
 
 const MODULE_DICT: u64 = 16;
 const TYPE_BASIC_SIZE: u64 = 32;

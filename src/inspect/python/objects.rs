@@ -1,8 +1,7 @@
 //! Strings, bytes and dicts. An address that holds no live object of that type gives `None`.
 
 use super::layout::Layout;
-use super::word;
-use crate::inspect::{NAME_LIMIT, name_from};
+use crate::inspect::bounds::{NAME_LIMIT, name_from};
 use crate::os::own_memory::{self, Plain};
 
 pub const TYPE: u64 = 8;
@@ -106,4 +105,9 @@ pub fn find(layout: &Layout, entries: &[Entry], key: &str) -> Option<u64> {
             && string(layout, entry.key).as_deref() == Some(key)
     };
     entries.iter().find(is_it).map(|entry| entry.value)
+}
+
+/// The pointer or the size at `offset` in the struct at `address`.
+pub fn word(address: u64, offset: u64) -> Option<u64> {
+    own_memory::get(address.checked_add(offset)?)
 }

@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use once_cell::race::OnceBox;
 
 use super::layout::{Gil, Layout, MISMATCH};
+use super::names;
+use super::objects::word;
 use super::stack::{PythonStack, Walker};
-use super::{names, word};
 use crate::inspect::elf::{Module, Modules};
 use crate::os::{own_memory, peer_thread};
 

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use super::code::{self, Place, Torn};
 use super::layout::{CurrentFrame, Layout};
-use super::word;
-use crate::inspect::DEEPEST;
+use super::objects::word;
+use crate::inspect::bounds::DEEPEST;
 use crate::inspect::snapshot::Frame;
 use crate::os::own_memory::{self, Plain};
 
