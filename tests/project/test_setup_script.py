@@ -47,7 +47,7 @@ def test_conda_forge_is_tried_when_debian_fails(machine):
     add_program(machine, "micromamba", 'echo "$@"; mkdir -p "$5/bin"; ln -s /bin/sh "$5/bin/go"')
     result = setup(machine, "go")
     assert result.returncode == 0, result.stderr
-    assert f"installing go from conda-forge into {machine}/build/tools" in result.stderr
+    assert f"installing go-nocgo from conda-forge into {machine}/build/tools" in result.stderr
     assert "--override-channels -c conda-forge go-nocgo" in result.stderr
 
 
