@@ -57,6 +57,9 @@ static unhang_status clean(void* context) { return (void)context, hook("clean", 
 static unhang_status abort_group(void* context) {
   return (void)context, hook("abort", "HOOK_abort");
 }
+static unhang_status second_clean(void* context) {
+  return (void)context, hook("clean", "HOOK_second");
+}
 static unhang_status save(void* context) { return (void)context, hook("save", "HOOK_save"); }
 
 static void print_stacks(int32_t exiting, void* context) {
@@ -101,12 +104,15 @@ static long count_jumps(int number) {
 }
 
 static unhang_status enter(long context) {
+  const unhang_hook second = {.kind = UNHANG_HOOK_CLEAN, .run = second_clean};
   unhang_guard_options options = {.size = sizeof options,
                                   .clean = clean,
                                   .abort = abort_group,
                                   .on_failure = getenv("HOOK_save") ? save : NULL,
                                   .print_stacks = print_stacks,
                                   .probe = probe,
+                                  .hooks = &second,
+                                  .hook_count = getenv("HOOK_second") != NULL,
                                   .context = (void*)context};
   unhang_status status = unhang_guard_new(&options, &guards[depth]);
   depth += status == UNHANG_OK;
@@ -248,8 +254,7 @@ static long obey(const char* command, char* text) {
   ON("finish") return unhang_guard_finish(guard());
   ON("fail") return unhang_guard_fail_with(guard(), &failure);
   ON("name")
-  return failure.flags = UNHANG_ERROR_UNDESCRIBED,
-         unhang_guard_fail_with(NULL, &failure);
+  return failure.flags = UNHANG_ERROR_UNDESCRIBED, unhang_guard_fail_with(NULL, &failure);
   ON("thread") return on_another_thread(text);
   ON("sections") return open_and_close_sections(number);
   ON("entered") return __atomic_store_n(&entered, number, __ATOMIC_RELAXED), 0;

@@ -211,11 +211,7 @@ impl Guard {
         match runtime {
             _ if !member.leave() => Err(self.already_left()),
             Some(runtime) => leaving::finish(&runtime, member),
-            None => member
-                .run(HookKind::Clean)
-                .into_iter()
-                .next()
-                .map_or(Ok(()), Err),
+            None => member.run(HookKind::Clean, |_, _| {}),
         }
     }
 
@@ -242,7 +238,7 @@ impl Guard {
                 leaving::raise(&runtime, failure.into());
                 leaving::unwind(&runtime, member);
             }
-            None => drop(member.run(HookKind::Clean)),
+            None => drop(member.run(HookKind::Clean, |_, _| {})),
         }
         Ok(())
     }

@@ -41,14 +41,15 @@ pub fn finish(runtime: &Arc<Runtime>, member: &Arc<Member>) -> Result<()> {
     let mut first_error = None;
     if may_clean {
         member.take(HookKind::Abort);
-        let mut errors = member.run(HookKind::Clean).into_iter();
-        first_error = errors.next();
-        if let Some(error) = &first_error {
-            // A guard that another thread has entered meanwhile has a runtime of its own.
+        let report = |error: &Error, is_first| {
+            // A job that has ended meanwhile can fail no more, but the one after it can.
             let runtime = active::get().unwrap_or_else(|| Arc::clone(runtime));
-            raise(&runtime, format!("clean failed: {error}").into());
-            errors.for_each(|also| runtime.say(&format!("also, clean failed: {also}")));
-        }
+            match is_first {
+                true => raise(&runtime, format!("clean failed: {error}").into()),
+                false => runtime.say(&format!("also, clean failed: {error}")),
+            }
+        };
+        first_error = member.run(HookKind::Clean, report).err();
     }
     if part_with(runtime, member) {
         return first_error.map_or(Ok(()), Err);
@@ -104,10 +105,7 @@ pub fn raise(runtime: &Runtime, failure: Failure) {
 /// The rest of it: saves, waits until no rank holds the exit, and aborts.
 pub fn unwind(runtime: &Arc<Runtime>, member: &Member) {
     let run = |member: &Member, kind, name| {
-        let errors = member.run(kind);
-        errors
-            .iter()
-            .for_each(|why| runtime.say(&format!("{name} failed: {why}")));
+        let _ = member.run(kind, |why, _| runtime.say(&format!("{name} failed: {why}")));
     };
     runtime.send(Event::Unwind);
     leave_own_sections(runtime);

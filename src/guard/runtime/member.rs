@@ -8,7 +8,7 @@ use crate::guard::config::{Hook, HookKind, Options, Sample, Settings};
 use crate::os::fork::PerProcess;
 use crate::os::monitor::Monitor;
 use crate::os::process;
-use crate::{Error, Status};
+use crate::{Error, Result, Status};
 
 pub type PrintStacks = Arc<dyn Fn(bool) + Send + Sync>;
 pub type Flush = Arc<dyn Fn() + Send + Sync>;
@@ -95,13 +95,19 @@ impl Member {
             .collect()
     }
 
-    /// Runs the hooks of this kind, and gives their errors. An error skips none of the rest.
-    pub fn run(&self, kind: HookKind) -> Vec<Error> {
+    /// Runs the hooks of this kind, and gives the first error. An error skips none of the rest, so
+    /// each goes to `report` at once, with whether it is the first: the next hook may hang.
+    pub fn run(&self, kind: HookKind, report: impl Fn(&Error, bool)) -> Result<()> {
         let error_of = |hook: Hook| match catch_unwind(AssertUnwindSafe(hook.run)) {
             Ok(result) => result.err(),
             Err(panic) => Some(Error::from_panic(Status::Failed, &*panic)),
         };
-        self.take(kind).into_iter().filter_map(error_of).collect()
+        let mut first = None;
+        for error in self.take(kind).into_iter().filter_map(error_of) {
+            report(&error, first.is_none());
+            first.get_or_insert(error);
+        }
+        first.map_or(Ok(()), Err)
     }
 
     #[inline]

@@ -48,6 +48,13 @@ def test_a_clean_that_fails_is_a_failure_with_no_abort(alone):
     assert "clean failed: the hook broke" in rank.errors
 
 
+def test_a_second_clean_that_hangs_does_not_hide_the_firsts_error(alone):
+    rank = alone(HOOK_clean="fail", HOOK_second="hang", UNHANG_DEADLINE="0.2")
+    rank.send("finish")
+    assert (rank.wait(), rank.hooks) == (1, ["clean", "clean"])
+    assert "clean failed: the hook broke" in rank.errors
+
+
 def test_a_save_that_fails_does_not_hide_the_error(alone):
     rank = alone(HOOK_save="fail")
     rank.send("fail first", "exit 1")
