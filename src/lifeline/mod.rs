@@ -1,38 +1,33 @@
-//! The lifeline: a tree of idle TCP connections that keeps every rank's [`Replica`] the same.
+//! The lifeline: idle TCP connections that keep every rank's [`Replicas`] the same.
 //!
 //! It never blocks and has no thread: its owner polls, then calls [`Lifeline::advance`]. It reports
-//! what it finds, and decides nothing about the job. It is public only for benchmarks and fuzzing.
+//! what it finds, and decides nothing about the job. It imports `os` and nothing of the guard, and is
+//! public only for benchmarks and fuzzing.
+//!
+//! Each part imports only those before it: `wire`, `rendezvous`, `replica`, `transport`, `detector`,
+//! `overlay`, `query`, `node`, `simulator`.
 
 #![allow(missing_docs)]
 
-mod admission;
-mod card;
-mod dialer;
-mod directory;
-mod door;
-mod facts;
-mod frame;
-mod link;
-mod neighbour;
-mod network;
+mod detector;
 mod node;
-mod rank_set;
-mod relay;
+mod overlay;
+mod query;
+mod rendezvous;
 mod replica;
-mod suspect;
-mod tree;
-mod uplink;
-#[cfg(test)]
-mod wire_record;
+pub mod simulator;
+mod transport;
+mod wire;
 
-pub use card::{CARD_CAPACITY, Card, Secret};
-pub use directory::Directory;
-pub use facts::{Cause, CauseKind, Departure, Fact, Holds, Position, StopRound, Verdict};
-pub use frame::{FRAME_LIMIT, Frame};
-pub use network::NetworkOptions;
-pub(crate) use network::addresses;
 pub use node::{Lifeline, News};
-pub use rank_set::RankSet;
+pub use query::{ANSWERS_LIMIT, Answers, ITEM_LIMIT, QUESTION_LIMIT, QueryId};
+pub use rendezvous::Directory;
 pub use replica::{Replica, Replicas};
+pub use transport::NetworkOptions;
+pub(crate) use transport::addresses;
+pub use wire::{
+    CARD_CAPACITY, Card, Cause, CauseKind, Departure, FRAME_LIMIT, Fact, Frame, Holds, Position,
+    RankSet, Secret, StopRound, Verdict,
+};
 
 pub use crate::os::poll::{Poll, Waker};

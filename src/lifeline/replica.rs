@@ -1,14 +1,14 @@
 //! What the job knows about itself in one guard. Each rank has a replica, and facts only grow.
 //!
 //! Posting is commutative and idempotent, so replicas agree whatever the order of arrival, and a
-//! mended connection simply sends everything again. There is no clock, socket or thread here.
+//! mended connection simply sends everything again. There is no clock, socket or thread here,
+//! and it may import only `wire`.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::RankSet;
-use super::facts::{Cause, Departure, Fact, HoldLimit, Holds, Position, StopRound};
+use super::wire::{Card, Cause, Departure, Fact, HoldLimit, Holds, Position, RankSet, StopRound};
 
 const GROUP_LIMIT: usize = 1024;
 /// Ranks whose guard numbers are further apart than this have nothing to do with each other.
@@ -253,11 +253,8 @@ impl Replica {
 
     /// The ranks that hold the exit.
     pub fn holders(&self) -> RankSet {
-        let mut holders = RankSet::default();
-        for (_, ranks) in self.holding() {
-            holders.absorb(&ranks);
-        }
-        holders
+        let holding: Vec<_> = self.holding().collect();
+        holding.iter().map(|(_, ranks)| ranks).collect()
     }
 
     /// The longest limit of the holds that these ranks have now.
@@ -373,6 +370,33 @@ impl Replicas {
         } else {
             self.others.get(&generation)
         }
+    }
+
+    /// All of them, this rank's own first.
+    pub fn all_mut(&mut self) -> impl Iterator<Item = (u32, &mut Replica)> {
+        let others = self
+            .others
+            .iter_mut()
+            .map(|(&number, replica)| (number, replica));
+        std::iter::once((self.generation, &mut self.own)).chain(others)
+    }
+
+    /// The ranks that are in any of these guards, as far as is known.
+    pub fn present(&self) -> RankSet {
+        let all = self.others.values().chain([&self.own]);
+        let present: Vec<_> = all
+            .map(|replica| replica.joined.without(&replica.gone))
+            .collect();
+        present.iter().collect()
+    }
+
+    /// Whether the card's owner is gone from that guard, or has been seen in a later one.
+    pub fn has_left(&self, card: &Card) -> bool {
+        let mut all = self.others().chain([(self.generation, &self.own)]);
+        all.any(|(number, replica)| {
+            (number == card.generation && replica.gone.contains(card.rank))
+                || (number > card.generation && replica.joined.contains(card.rank))
+        })
     }
 
     /// That guard's replica, which is made if need be, unless its number is out of reach.

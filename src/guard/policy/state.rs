@@ -394,6 +394,7 @@ impl Parts {
             News::Survey { origin, number } => self.monitoring.answer_survey(origin, number, context),
             News::Positions { number, positions } => self.monitoring.take_answers(number, positions),
             News::ShowStacks => context.actions.push(Action::AskForStacks(RankSet::of(me))),
+            News::Question { .. } | News::Answers { .. } => {}
         }
     }
 

@@ -62,7 +62,8 @@ def test_so_does_a_late_death(cluster, straggler):
     late.do("protect")
     late.do("sleep 2500000")
     late.signal(signal.SIGKILL)
-    assert_all_follow(ahead, "was lost")
+    assert statuses(ahead) == [EXIT_FOLLOWED] * 4
+    assert all(rank.errors.count("was lost") == 1 for rank in ahead)
 
 
 @pytest.mark.parametrize("straggler", [0, 4])

@@ -132,7 +132,7 @@ def test_a_stall_is_reported_when_the_root_is_stopped(cluster):
     ranks = cluster.job(3, UNHANG_FAN_OUT=2, UNHANG_STALL_REPORT="0.3")
     all_do(ranks, "collectives 4")
     ranks[0].stop()
-    wait_until(lambda: "no answer; rank 1" in ranks[1].errors, "the report")
+    wait_until(lambda: "no answer; ranks 1-2" in ranks[1].errors, "the report")
     assert "4 collectives" in ranks[1].errors
 
 

@@ -1,6 +1,6 @@
-//! The shape of the tree. A rank only ever attaches to a lower one, so there is never a cycle.
+//! The shape of the tree. A parent is always the lower rank, so the lowest one left is the root.
 
-use super::RankSet;
+use crate::lifeline::wire::RankSet;
 
 /// How many of the lowest ranks are tried although nothing is known of them.
 const BLIND_TRIES: usize = 4;
@@ -8,6 +8,18 @@ const BLIND_TRIES: usize = 4;
 /// A rank's parent, grandparent and so on, up to rank 0.
 pub fn ancestors(rank: u32, fan_out: u32) -> impl Iterator<Item = u32> {
     std::iter::successors(Some(rank), move |rank| Some(rank.checked_sub(1)? / fan_out)).skip(1)
+}
+
+/// The rank that `rank` calls, so that no leaf is watched by its parent alone. Siblings pair up.
+pub fn witness(rank: u32, world_size: u32, fan_out: u32) -> Option<u32> {
+    let is_leaf = u64::from(rank) * u64::from(fan_out) + 1 >= u64::from(world_size);
+    let place = rank.checked_sub(1).filter(|_| is_leaf)? % fan_out;
+    let is_last = place + 1 == fan_out || rank + 1 == world_size;
+    if place == 0 {
+        ancestors(rank, fan_out).nth(1).filter(|_| is_last)
+    } else {
+        (place % 2 == 1 || is_last).then(|| rank - 1)
+    }
 }
 
 /// The ranks that `rank` may attach to, the best first.

@@ -18,6 +18,7 @@ fn card() -> Card {
         network: Some("boot/8".into()),
         port: 20_000,
         addresses,
+        protocol: 0,
     }
 }
 
@@ -55,6 +56,17 @@ fn samples() -> Vec<(String, Frame)> {
             message,
             traceback,
         })
+    };
+    let introduction = |purpose| {
+        let caller = Introduction {
+            card: card(),
+            protocol: 1,
+            purpose,
+            is_rejoining: true,
+            run: Some(Secret([5, 6])),
+            needs_same_run: false,
+        };
+        Frame::Introduction([9; 32], caller)
     };
     let mut samples: Vec<_> = [
         (
@@ -113,6 +125,55 @@ fn samples() -> Vec<(String, Frame)> {
         ("heard", Frame::Fact(Fact::Heard(ranks()))),
         ("told", Frame::Fact(Fact::Told(ranks()))),
         ("gone", Frame::Fact(Fact::Gone(ranks()))),
+        ("lost", Frame::Fact(Fact::Lost(ranks()))),
+        ("signalled", Frame::Fact(Fact::Signalled(ranks()))),
+        (
+            "departures",
+            Frame::Fact(Fact::Departures(vec![Departure {
+                group: "g".into(),
+                entered: 7,
+                position: position(),
+            }])),
+        ),
+        (
+            "hold-limits",
+            Frame::Fact(Fact::HoldLimits(vec![(
+                HoldLimit { count: 3, ms: 600 },
+                ranks(),
+            )])),
+        ),
+        ("challenge", Frame::Challenge(Secret([5, 6]))),
+        ("response", Frame::Response(Secret([5, 6]), [9; 32])),
+        ("to-attach", introduction(Purpose::Attach)),
+        ("to-adopt", introduction(Purpose::Adopt)),
+        ("to-witness", introduction(Purpose::Witness)),
+        ("to-bridge", introduction(Purpose::Bridge)),
+        ("peers", Frame::Peers(vec![(card(), 1)])),
+        ("run", Frame::Run(Some(Secret([5, 6])))),
+        ("fact-of", Frame::FactOf(2, Fact::Gone(ranks()))),
+        ("subtree", Frame::Subtree(ranks())),
+        ("ping", Frame::Ping),
+        ("pong", Frame::Pong),
+        ("release", Frame::Release),
+        (
+            "query",
+            Frame::Query {
+                id: 1,
+                round: 2,
+                limit_ms: 3,
+                question: b"q".into(),
+                answered: ranks(),
+            },
+        ),
+        (
+            "answers",
+            Frame::Answers {
+                id: 1,
+                items: vec![(b"a".into(), ranks())],
+                answered: ranks(),
+                cut: RankSet::of(1),
+            },
+        ),
     ]
     .map(|(name, frame)| (name.to_owned(), frame))
     .into();
@@ -129,8 +190,17 @@ fn samples() -> Vec<(String, Frame)> {
 
 #[test]
 fn every_recorded_frame_is_still_written_and_read() {
-    let mut today = vec![format!("card {}", card().to_text())];
-    assert_eq!(Card::parse(card().to_text().as_bytes()), Some(card()));
+    let mut today = Vec::new();
+    for card in [
+        card(),
+        Card {
+            protocol: 1,
+            ..card()
+        },
+    ] {
+        today.push(format!("card {}", card.to_text()));
+        assert_eq!(Card::parse(card.to_text().as_bytes()), Some(card));
+    }
     for (name, frame) in samples() {
         let mut bytes = Vec::new();
         frame.encode(&mut bytes);
@@ -149,11 +219,13 @@ fn every_recorded_frame_is_still_written_and_read() {
         "/interfaces/lifeline.txt"
     ))
     .unwrap();
-    assert!(
-        record.lines().count() > 0,
-        "today's format is\n{}",
-        today.join("\n")
-    );
+    today.iter().for_each(|line| {
+        assert!(
+            record.lines().any(|kept| kept == line),
+            "not recorded: {line}\ntoday's format is\n{}",
+            today.join("\n")
+        );
+    });
     for line in record.lines() {
         assert!(
             today.iter().any(|now| now == line),

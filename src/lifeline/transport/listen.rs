@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-use super::card::ADDRESS_LIMIT;
+use crate::lifeline::wire::ADDRESS_LIMIT;
 use crate::os::unshared::Unshared;
 use crate::{Error, Result, Status};
 
@@ -36,9 +36,9 @@ impl Default for NetworkOptions {
     }
 }
 
-pub struct Listener {
+pub struct Bound {
     pub socket: Unshared<Socket>,
-    pub port: u16,
+    pub place: SocketAddr,
     pub addresses: Vec<IpAddr>,
     pub is_on_loopback: bool,
 }
@@ -47,7 +47,7 @@ fn unavailable(why: String) -> Error {
     Error::new(Status::Unavailable, why)
 }
 
-pub fn listen(options: &NetworkOptions, rank: u32) -> Result<Listener> {
+pub fn listen(options: &NetworkOptions, rank: u32) -> Result<Bound> {
     let mut addresses = addresses(&options.interfaces)?;
     let places = match addresses[..] {
         [only] if !options.interfaces.is_empty() => vec![only],
@@ -73,9 +73,9 @@ pub fn listen(options: &NetworkOptions, rank: u32) -> Result<Listener> {
                     }
                 });
                 let is_on_loopback = place.is_unspecified() || place == Ipv4Addr::LOCALHOST;
-                return Ok(Listener {
+                return Ok(Bound {
                     socket,
-                    port,
+                    place: SocketAddr::new(place, port),
                     addresses,
                     is_on_loopback,
                 });
@@ -93,8 +93,9 @@ pub fn listen(options: &NetworkOptions, rank: u32) -> Result<Listener> {
     )))
 }
 
-fn bind(address: SocketAddr) -> io::Result<(Unshared<Socket>, u16)> {
-    let socket = Unshared::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None))?;
+pub fn bind(address: SocketAddr) -> io::Result<(Unshared<Socket>, u16)> {
+    let owner = Unshared::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None))?;
+    let socket = owner.get()?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
@@ -102,11 +103,13 @@ fn bind(address: SocketAddr) -> io::Result<(Unshared<Socket>, u16)> {
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     socket.listen(1024)?;
+    // Accepted sockets inherit this, so that they do not keep the port from being bound again.
+    socket.set_reuse_address(true)?;
     let port = socket
         .local_addr()?
         .as_socket()
         .map_or(0, |local| local.port());
-    Ok((socket, port))
+    Ok((owner, port))
 }
 
 pub fn addresses(wanted: &[String]) -> Result<Vec<IpAddr>> {

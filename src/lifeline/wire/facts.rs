@@ -126,3 +126,23 @@ pub enum Fact {
     Departures(Vec<Departure>),
     HoldLimits(Vec<(HoldLimit, RankSet)>),
 }
+
+impl Fact {
+    /// The first release takes any other for garbage.
+    pub fn is_of_first_release(&self) -> bool {
+        use Fact::*;
+        matches!(
+            self,
+            Conflict(_)
+                | Finisher(..)
+                | Cause(_)
+                | Holds(_)
+                | Stop(_)
+                | Joined(_)
+                | Finished(_)
+                | Heard(_)
+                | Told(_)
+                | Gone(_)
+        )
+    }
+}

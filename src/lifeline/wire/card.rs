@@ -13,6 +13,8 @@ use crate::{Error, Result, Status};
 pub const CARD_CAPACITY: usize = 1024;
 /// The most addresses that a card lists.
 pub const ADDRESS_LIMIT: usize = 12;
+/// What this release speaks. The first release states none, which counts as 0.
+pub const PROTOCOL: u16 = 1;
 const PREFIX: &str = "unhang-card-1 ";
 
 /// 128 random bits. They are never shown, and are compared in constant time.
@@ -26,6 +28,10 @@ impl Secret {
                 .map_err(|why| Error::new(Status::Unavailable, format!("no random numbers: {why}")))
         };
         Ok(Self([word()?, word()?]))
+    }
+
+    pub fn to_bytes(self) -> [u8; 16] {
+        (u128::from(self.0[1]) << 64 | u128::from(self.0[0])).to_le_bytes()
     }
 }
 
@@ -47,23 +53,34 @@ pub struct Card {
     pub world_size: u32,
     /// How many lifelines the process had before, which keeps the rounds of a retry loop apart.
     pub generation: u32,
-    /// A caller shows this.
+    /// With `answer`, the key to the handshake. Under protocol 0 a caller shows it.
     pub token: Secret,
-    /// The owner answers with this.
+    /// The owner welcomes a caller with this.
     pub answer: Secret,
     pub host: String,
     /// Ranks with the same value reach each other over loopback.
     pub network: Option<String>,
     pub port: u16,
     pub addresses: Vec<IpAddr>,
+    /// It travels beside the other fields, whose encoding is fixed.
+    #[serde(skip)]
+    pub protocol: u16,
+}
+
+/// The fields of a card's text that the first release ignores.
+#[derive(Deserialize)]
+struct Additions {
+    #[serde(default)]
+    protocol: u16,
 }
 
 impl Card {
     pub fn to_text(&self) -> String {
-        format!(
-            "{PREFIX}{}",
-            serde_json::to_string(self).unwrap_or_default()
-        )
+        let json = serde_json::to_string(self).unwrap_or_default();
+        match (self.protocol, json.strip_suffix('}')) {
+            (1.., Some(open)) => format!("{PREFIX}{open},\"protocol\":{}}}", self.protocol),
+            _ => format!("{PREFIX}{json}"),
+        }
     }
 
     pub fn parse(text: &[u8]) -> Option<Self> {
@@ -71,13 +88,28 @@ impl Card {
             .trim_ascii()
             .strip_prefix(PREFIX.as_bytes())
             .filter(|_| text.len() < CARD_CAPACITY)?;
-        serde_json::from_slice(json).ok().filter(Self::is_sound)
+        let Additions { protocol } = serde_json::from_slice(json).ok()?;
+        let card = Self {
+            protocol,
+            ..serde_json::from_slice(json).ok()?
+        };
+        (card.is_sound() && card.to_text().len() < CARD_CAPACITY).then_some(card)
     }
 
     pub fn is_sound(&self) -> bool {
         self.rank < self.world_size
             && self.addresses.len() <= ADDRESS_LIMIT
-            && self.to_text().len() < CARD_CAPACITY
+            && self.host.len() + self.network.as_ref().map_or(0, String::len) < CARD_CAPACITY
+    }
+
+    /// Whether both are of one lifeline of one process.
+    pub fn is(&self, other: &Self) -> bool {
+        self.rank == other.rank && self.token == other.token
+    }
+
+    /// Whether it knows only the frames and facts of the first release.
+    pub fn is_first_release(&self) -> bool {
+        self.protocol == 0
     }
 
     /// Where `caller` should try to reach this rank.

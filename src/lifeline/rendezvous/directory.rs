@@ -5,7 +5,7 @@ use std::io::Read;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
-use super::card::CARD_CAPACITY;
+use crate::lifeline::wire::CARD_CAPACITY;
 use crate::os::process;
 use crate::{Error, Result, Status, env, file};
 

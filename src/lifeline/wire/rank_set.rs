@@ -34,6 +34,13 @@ impl FromIterator<u32> for RankSet {
     }
 }
 
+impl<'a> FromIterator<&'a RankSet> for RankSet {
+    fn from_iter<I: IntoIterator<Item = &'a RankSet>>(sets: I) -> Self {
+        let ranges = sets.into_iter().flat_map(|set| &set.0);
+        ranges.copied().collect::<Vec<_>>().into()
+    }
+}
+
 impl RankSet {
     pub fn of(rank: u32) -> Self {
         Self::from_iter([rank])
@@ -52,8 +59,17 @@ impl RankSet {
     }
 
     pub fn contains(&self, rank: u32) -> bool {
+        self.end_of_range_with(rank).is_some()
+    }
+
+    fn end_of_range_with(&self, rank: u32) -> Option<u32> {
         let after = self.0.partition_point(|&(start, _)| start <= rank);
-        after > 0 && rank < self.0[after - 1].1
+        Some(self.0[after.checked_sub(1)?].1).filter(|&end| rank < end)
+    }
+
+    /// No fewer bytes than it takes in a frame.
+    pub fn size(&self) -> usize {
+        5 + 10 * self.0.len()
     }
 
     pub fn covers(&self, world_size: u32) -> bool {
@@ -68,9 +84,15 @@ impl RankSet {
 
     /// Adds `other`, and says whether that was news.
     pub fn absorb(&mut self, other: &Self) -> bool {
-        let before = self.len();
+        if other
+            .0
+            .iter()
+            .all(|&(start, end)| self.end_of_range_with(start) >= Some(end))
+        {
+            return false;
+        }
         *self = [&self.0[..], &other.0[..]].concat().into();
-        self.len() != before
+        true
     }
 
     pub fn among(&self, other: &Self) -> Self {
