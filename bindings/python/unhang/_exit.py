@@ -53,11 +53,8 @@ def warn(message: str) -> None:
         return
 
 
-def finish_jobs_with_threads() -> None:
+def finish_jobs_with_threads(calls: list[Callable[[], object]]) -> None:
     """Asks for step 1, which is also the only one that a `multiprocessing` child always reaches."""
-    import threading
-
-    calls = getattr(threading, "_threading_atexits", [])
     if _finish_jobs_first not in calls:
         # They run last to first, and a standard executor's job may still submit to a Pool.
         calls.insert(0, _finish_jobs_first)

@@ -17,6 +17,7 @@ from unhang._flow import jobs
 from unhang._flow import map as _map
 from unhang._flow.jobs import Job, Workers
 from unhang._flow.stream import Stream
+from unhang._patches import apply, table
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -54,7 +55,8 @@ class Pool(Executor):
         if initializer is not None:
             _arguments.function(initializer, "initializer")
             initializer = functools.partial(initializer, *initargs)
-        _exit.finish_jobs_with_threads()
+        if (calls := apply.original(table.THREADING_EXIT)) is not None:
+            _exit.finish_jobs_with_threads(calls)
         self._max_workers = count
         self._workers = Workers(name, count, initializer)
         self._is_shut_down = False

@@ -161,6 +161,14 @@ DYNAMO_SKIP = Patch(
     "import_name",
 )
 
+# ---- unhang.Pool ----
+
+THREADING_EXIT = Patch(
+    "threading:_threading_atexits",
+    "finishes submitted jobs when the main thread ends, as the standard executor does",
+    "a `multiprocessing` child can end before its jobs have",
+)
+
 # ---- unhang.torch.DataLoader ----
 
 _PER_THREAD = "answers on a worker thread as it would in a worker process"
