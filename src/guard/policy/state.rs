@@ -462,8 +462,8 @@ impl Parts {
             .longest_hold(&peers)
             .max(holds_ahead.max().filter(|_| cause.is_some()));
         // Ranks that have left may be in their next guard, and the lifeline needs a moment to find them.
-        let may_find_more =
-            !replica.finished().among(replica.gone()).is_empty() && later().next().is_none();
+        let left = replica.finished().among(replica.gone());
+        let unfound = later().fold(left, |left, (_, later)| left.without(later.joined()));
         let leaves_processes = replica.lost().is_empty()
             && cause.is_none_or(|cause| cause.was_raised_by(cause.reporter));
         View {
@@ -473,7 +473,7 @@ impl Parts {
                 .world_size
                 .is_some_and(|size| replica.finished().covers(size)),
             all_heard: !is_linked
-                || (replica.all_present_are_in(replica.heard()) && !may_find_more),
+                || (replica.all_present_are_in(replica.heard()) && unfound.is_empty()),
             all_told: replica.told().contains(me)
                 && (!is_linked || replica.all_present_are_in(replica.told())),
             held_here: self.sections.longest(if leaves_processes {
