@@ -9,10 +9,10 @@ const PREFIX: &str = "UNHANG_";
 
 /// Each variable that the library reads, less the prefix.
 #[rustfmt::skip]
-const OURS: [&str; 22] = [
+const OURS: [&str; 23] = [
     "AGREE", "DEADLINE", "DISABLE", "FAN_OUT", "FINISH_REPORT", "FINISH_TIMEOUT", "GRACE", "INTERFACE",
     "JOB_ID", "JOIN", "NOTICE", "ON_DEADLINE", "PORTS", "PROGRESS", "PROGRESS_LOG_INTERVAL", "PROTECT",
-    "RENDEZVOUS", "REPORT", "STALL_REPORT", "STALL_TIMEOUT", "STOP_SIGNALS", "UNREACHABLE",
+    "RENDEZVOUS", "REPORT", "SECRET", "STALL_REPORT", "STALL_TIMEOUT", "STOP_SIGNALS", "UNREACHABLE",
 ];
 
 /// The variable's text, mended if it is not UTF-8.

@@ -1,9 +1,10 @@
 //! All that was learnt by asking a job, before anything is concluded from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::item::{Item, Progress};
+use crate::inspect::Stage;
 use crate::lifeline::RankSet;
 
 #[derive(Clone, Debug, Default)]
@@ -72,6 +73,15 @@ impl Evidence {
             Item::Progress(progress) => Some(progress),
             _ => None,
         })
+    }
+
+    /// The stages that some thread waits for, other than their own idle ones.
+    pub fn awaited(&self) -> BTreeSet<&Stage> {
+        let stages = self.each(|item| match item {
+            Item::Threads(_, it) if it.waits_for != it.works_for => it.waits_for.as_ref(),
+            _ => None,
+        });
+        stages.map(|(stage, _)| stage).collect()
     }
 
     pub fn answered(&self) -> RankSet {

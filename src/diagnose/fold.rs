@@ -12,6 +12,7 @@ const WRAPPERS: [&str; 5] = [
     "decorate_context",
     "__call__",
 ];
+const INTERPRETER: [&str; 5] = ["python", "libpython", "libc.so", "libc-2", "libpthread"];
 /// How many frames to show of a stack that has none of the user's.
 const INNERMOST: usize = 3;
 pub const FOLD: &str = "...";
@@ -55,7 +56,11 @@ pub fn phrases(stack: &Stack, is_full: bool) -> Vec<String> {
         }
     }
     let mut called = frames[shown.end..].iter().filter(|_| own.is_some());
-    phrases.extend(called.find(|it| tells(it)).map(|it| short(it).to_owned()));
+    phrases.extend(
+        called
+            .find(|it| tells(it, in_python.is_some()))
+            .map(|it| it.function.clone()),
+    );
     phrases.extend(
         stack
             .is_torn
@@ -70,40 +75,22 @@ pub fn phrases(stack: &Stack, is_full: bool) -> Vec<String> {
 
 fn phrase(frame: &Frame, is_full: bool) -> String {
     let place = |path| if is_full { path } else { file_name(path) };
-    let function = if is_full {
-        &frame.function
-    } else {
-        short(frame)
-    };
+    let function = &frame.function;
     match (frame.file.as_deref(), frame.line, &frame.module) {
         (Some(file), Some(line), _) => format!("{}:{line} {function}", place(file)),
         (Some(file), None, _) => format!("{} {function}", place(file)),
         (None, _, Some(module)) if is_full || frame.is_library || function.starts_with("0x") => {
             format!("{function} in {}", place(module))
         }
-        (None, ..) => function.to_owned(),
+        (None, ..) => function.clone(),
     }
-}
-
-/// A C++ function without its parameters.
-fn short(frame: &Frame) -> &str {
-    let (name, mut depth) = (frame.function.as_str(), 0);
-    let bare = name.trim_end_matches(" const");
-    if frame.language == Language::Python || !bare.ends_with(')') {
-        return name;
-    }
-    let opening = bare.rfind(|character| {
-        depth += i32::from(character == ')') - i32::from(character == '(');
-        depth == 0
-    });
-    opening.filter(|&at| at > 0).map_or(name, |at| &name[..at])
 }
 
 /// Whether a person would know this library function as the one that was called.
-fn tells(frame: &Frame) -> bool {
+fn tells(frame: &Frame, is_under_python: bool) -> bool {
     let name = frame.function.as_str();
     let module = file_name(frame.module.as_deref().unwrap_or_default());
     let is_private = name.starts_with('_') && !name.ends_with("__");
-    let is_interpreter = module.trim_start_matches("lib").starts_with("python");
+    let is_interpreter = is_under_python && INTERPRETER.iter().any(|it| module.starts_with(it));
     !(is_private || is_interpreter || name.starts_with("0x") || WRAPPERS.contains(&name))
 }

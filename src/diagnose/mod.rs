@@ -11,6 +11,8 @@ mod item;
 mod json;
 mod picture;
 mod status;
+#[cfg(test)]
+mod tests;
 mod words;
 
 pub use evidence::{Absence, Evidence, Silence};

@@ -1,11 +1,11 @@
 //! A job's status: its ranks grouped by stack, the odd ones first.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::evidence::{Evidence, union};
 use super::finding::Finding;
 use super::item::{Item, Threads};
-use crate::inspect::{Frame, Stack};
+use crate::inspect::{Frame, Stack, Stage, State};
 use crate::lifeline::RankSet;
 
 /// Where every rank of a job was when it was asked.
@@ -32,7 +32,14 @@ impl Group {
         union(trainers.map(|(_, ranks)| ranks))
     }
 
-    pub fn own_frames(&self) -> Vec<&Frame> {
+    /// Whether these threads of its are worth a look. A library's idle threads are not.
+    pub fn tells(&self, threads: &Threads, awaited: &BTreeSet<&Stage>) -> bool {
+        let is_awaited = threads.works_for.iter().any(|it| awaited.contains(it));
+        let is_in_the_way = threads.holds_gil || threads.state == State::Uninterruptible;
+        threads.is_main || is_awaited || is_in_the_way || !self.own_frames().is_empty()
+    }
+
+    fn own_frames(&self) -> Vec<&Frame> {
         let frames = self.stack.frames.iter();
         frames.filter(|frame| !frame.is_library).collect()
     }
@@ -45,18 +52,15 @@ impl Status {
         let crowd_of: BTreeMap<u32, usize> = (crowds.iter().enumerate())
             .flat_map(|(index, crowd)| crowd.iter().map(move |rank| (rank, index)))
             .collect();
+        let awaited = evidence.awaited();
         groups.sort_by_cached_key(|group| {
-            let (trainers, is_idle) = (group.trainers(), group.own_frames().is_empty());
+            let trainers = group.trainers();
+            let tells = group.threads.iter().any(|it| group.tells(&it.0, &awaited));
             let placed_by = Some(&trainers).filter(|it| !it.is_empty());
             let ranks = placed_by.unwrap_or(&group.ranks).iter();
             let crowd = ranks.map(|rank| crowd_of.get(&rank).copied().unwrap_or(usize::MAX));
             let is_other = trainers.is_empty();
-            (
-                is_other && is_idle,
-                crowd.max(),
-                is_other,
-                group.ranks.len(),
-            )
+            (!tells, crowd.max(), is_other, group.ranks.len())
         });
         let odd = match &crowds[..] {
             _ if !finding.ranks.is_empty() => finding.ranks.clone(),

@@ -11,7 +11,7 @@ use super::evidence::{Silence, union};
 use super::finding::Kind;
 use super::fold;
 use super::item::{Phase, Progress, Threads};
-use super::status::{Group, Status};
+use super::status::Status;
 use crate::inspect::{Stage, State};
 use crate::lifeline::RankSet;
 use crate::text::{in_seconds, one_line};
@@ -112,18 +112,12 @@ impl Status {
 
     /// The rows in the groups' order, and how many threads are in none of them.
     pub(super) fn rows(&self, is_full: bool) -> (Vec<Row<'_>>, u64) {
-        let all = || self.groups.iter().flat_map(|group| &group.threads);
-        let awaited: Vec<_> = all().filter_map(|it| it.0.waits_for.as_ref()).collect();
-        let is_shown = |group: &Group, it: &Threads| {
-            let is_awaited = it.works_for.iter().any(|stage| awaited.contains(&stage));
-            let is_busy = it.holds_gil || it.state == State::Uninterruptible;
-            is_full || it.is_main || is_awaited || is_busy || !group.own_frames().is_empty()
-        };
+        let awaited = self.evidence.awaited();
         let (mut rows, mut places, mut hidden) = (Vec::new(), BTreeMap::new(), 0);
         for group in &self.groups {
             let phrases = fold::phrases(&group.stack, is_full);
             for found @ (threads, ranks) in &group.threads {
-                if !is_shown(group, threads) {
+                if !is_full && !group.tells(threads, &awaited) {
                     hidden += u64::from(threads.count) * u64::from(ranks.len());
                     continue;
                 }
@@ -248,7 +242,11 @@ fn doing(threads: &Threads) -> String {
         State::Sleeping | State::Unknown => None,
     };
     let parts = [
-        wait.map(|it| format!("waits for {}", stage(it))).or(sleep),
+        match wait {
+            Some(_) if threads.waits_for == threads.works_for => Some("idle".into()),
+            Some(it) => Some(format!("waits for {}", stage(it))),
+            None => sleep,
+        },
         state.map(str::to_owned),
         threads.holds_gil.then(|| "holds the GIL".into()),
     ];

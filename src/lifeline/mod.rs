@@ -23,8 +23,8 @@ pub use node::{Lifeline, News};
 pub use query::{ANSWERS_LIMIT, Answers, ITEM_LIMIT, QUESTION_LIMIT, QueryId};
 pub use rendezvous::Directory;
 pub use replica::{Replica, Replicas};
-pub use transport::NetworkOptions;
 pub(crate) use transport::addresses;
+pub use transport::{NetworkOptions, SharedSecret};
 pub use wire::{
     CARD_CAPACITY, Card, Cause, CauseKind, Departure, FRAME_LIMIT, Fact, Frame, Holds, Position,
     RankSet, Secret, StopRound, Verdict,

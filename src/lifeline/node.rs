@@ -131,8 +131,8 @@ impl Lifeline {
         replicas.own_mut().post(Fact::Joined(RankSet::of(rank)));
         Ok(Self {
             fan_out: options.fan_out,
-            acceptor: Acceptor::new(listening.listener),
-            dialer: Dialer::default(),
+            acceptor: Acceptor::new(listening.listener, options.secret),
+            dialer: Dialer::new(options.secret),
             neighbours: Vec::new(),
             links_made: 0,
             book: Book::default(),

@@ -31,7 +31,7 @@ pub struct Identity {
     pub world_size: u32,
     /// Tells jobs apart by how they were started, which is all there is before the lifeline.
     pub launch: u32,
-    /// Tells jobs apart for certain. 0 while there is no lifeline.
+    /// Tells jobs apart for certain. 0 until it has joined rank 0 on a lifeline.
     pub run: u32,
 }
 

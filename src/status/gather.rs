@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::client::Process;
 use super::jobs::{self, Job};
@@ -21,8 +21,9 @@ const PATIENCE: Duration = QUERY_PATIENCE.saturating_mul(3);
 /// A socket closes when its process gets a lifeline, or goes from one guard to the next.
 const TRIES: u32 = 3;
 const CALLS_AT_ONCE: usize = 64;
-/// A job that has advanced lately is watched until this long after the question, at most.
-const WATCH: Duration = Duration::from_millis(800);
+/// A job that has advanced lately is watched for this long at most, or for `LOOKS` looks.
+const WATCH: Duration = Duration::from_millis(500);
+const LOOKS: u32 = 3;
 const LATELY: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(60);
 
@@ -76,7 +77,7 @@ fn gather(
     native: bool,
     watches: bool,
 ) -> Result<Option<Evidence>> {
-    let (started, mut tries) = (Instant::now(), 1..);
+    let mut tries = 1..;
     loop {
         let Some(job) = find()? else { return Ok(None) };
         let mut round = Round::ask(&job, Question::Stacks, Deadline::Never);
@@ -88,7 +89,7 @@ fn gather(
         }
         let mut evidence = round.conclude(&job);
         if watches && may_be_advancing(&evidence) {
-            evidence.advancing = watch(&job, &evidence, Deadline::At(started + WATCH));
+            evidence.advancing = watch(&job, &evidence);
         }
         return Ok(Some(evidence));
     }
@@ -137,8 +138,13 @@ impl Round {
 
     fn ask(job: &Job, question: Question, deadline: Deadline) -> Self {
         let mut round = Self::new(job.world_size(), deadline);
-        let linked = job.0.iter().filter(|process| process.identity().run != 0);
-        for process in linked.filter(|it| it.halt().is_none()).take(2) {
+        let mut likeliest: Vec<_> = job.0.iter().collect();
+        likeliest.sort_by_key(|process| process.identity().run == 0);
+        for process in likeliest
+            .into_iter()
+            .filter(|it| it.halt().is_none())
+            .take(2)
+        {
             if round.roster.is_none() {
                 round.call([process].into_iter(), Request::Job(question));
             }
@@ -234,14 +240,14 @@ fn may_be_advancing(evidence: &Evidence) -> bool {
         && !evidence.absences.iter().any(is_silent)
 }
 
-/// The ranks that are seen to advance by `end`. It always looks once.
-fn watch(job: &Job, first: &Evidence, end: Deadline) -> RankSet {
+/// The ranks that are seen to advance.
+fn watch(job: &Job, first: &Evidence) -> RankSet {
     let counts = |evidence: &Evidence| -> BTreeMap<u32, (u64, Option<u64>)> {
         let all = evidence.progress();
         all.flat_map(|(at, ranks)| ranks.iter().map(|rank| (rank, (at.step, at.collectives))))
             .collect()
     };
-    let mut last = counts(first);
+    let (mut last, end, mut looks) = (counts(first), Deadline::after(WATCH), 1..);
     // The first count of collectives may be seconds old, so it has to change twice.
     let mut signs: BTreeMap<u32, u32> = last.keys().map(|&rank| (rank, 0)).collect();
     let is_enough = |signs: u32| signs >= 2;
@@ -253,7 +259,9 @@ fn watch(job: &Job, first: &Evidence, end: Deadline) -> RankSet {
                 *signs += 2 * u32::from(now.0 != before.0) + u32::from(now.1 != before.1);
             }
         }
-        if end.has_passed() || signs.values().copied().all(is_enough) {
+        if (looks.next() >= Some(LOOKS) && end.has_passed())
+            || signs.values().copied().all(is_enough)
+        {
             signs.retain(|_, signs| is_enough(*signs));
             return signs.into_keys().collect();
         }

@@ -1,7 +1,7 @@
 //! What a process says of its threads, and the short-lived thread on which it looks at them.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::Deadline;
 use crate::diagnose::Item;
@@ -11,12 +11,19 @@ use crate::os::join::Joinable;
 use crate::os::monitor::Monitor;
 use crate::os::process;
 
-/// This process's items. It may take most of a second, so the guard's thread never calls it.
+/// Whoever asks for native frames wants their lines, and no lifeline's deadline applies.
+const PATIENCE_WITH_NATIVE: Duration = Duration::from_secs(4);
+
+/// This process's items. It may take seconds, so the guard's thread never calls it.
 pub fn items(native: Native) -> Vec<Item> {
-    let snapshot = inspect::snapshot(&inspect::Options {
+    let mut options = inspect::Options {
         native,
         ..inspect::Options::default()
-    });
+    };
+    if native == Native::All {
+        options.timeout = PATIENCE_WITH_NATIVE;
+    }
+    let snapshot = inspect::snapshot(&options);
     let executable = std::env::current_exe().unwrap_or_default();
     let mut items = vec![
         Item::Host(process::host_name()),

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use super::address::Identity;
 use super::listener::{ClientId, Listener};
 use super::observe::Observation;
-use super::protocol::{Question, Reply, Request, Roster};
+use super::protocol::{self, Question, Reply, Request, Roster};
 use crate::Deadline;
 use crate::diagnose::{Item, Progress};
 use crate::inspect::Native;
-use crate::lifeline::RankSet;
+use crate::lifeline::{Lifeline, News, QueryId, RankSet};
 use crate::os::poll::Poll;
 
 /// After a snapshot it rests for as long as that took, within these bounds.
@@ -29,11 +29,13 @@ pub struct Standing {
 #[derive(Clone, Copy)]
 enum Asker {
     Client(ClientId),
+    Rank(QueryId),
 }
 
 /// The clients of the question that is on the lifeline, and those who came after it had left.
 #[derive(Default)]
 struct Rounds {
+    open: Option<(QueryId, Vec<ClientId>)>,
     next: Vec<ClientId>,
 }
 
@@ -70,11 +72,44 @@ impl Responder {
         }
     }
 
-    fn pass_on(&mut self) {
-        for (question, rounds) in std::mem::take(&mut self.rounds) {
-            for client in rounds.next {
-                self.owe(Asker::Client(client), question);
+    /// Takes the news that is its own, and hands any other back.
+    pub fn take(&mut self, news: News, standing: impl Fn() -> Standing) -> Option<News> {
+        match news {
+            News::Question { id, question, .. } => {
+                // A question of a later release gets the least answer.
+                let question = protocol::decode(&question).unwrap_or(Question::Progress);
+                self.owe(Asker::Rank(id), question);
             }
+            News::Answers { id, answers } => {
+                let mut all = self.rounds.values_mut();
+                let (_, clients) = all.find_map(|it| it.open.take_if(|(open, _)| *open == id))?;
+                let (mut items, roster) = (answers.items, standing().roster);
+                let cut = Item::Gap("the answer is cut, as the job has too many stacks".into());
+                items.extend((!answers.cut.is_empty()).then(|| (cut.to_bytes(), answers.cut)));
+                self.listener.reply(&clients, &Reply { items, roster });
+            }
+            other => return Some(other),
+        }
+        None
+    }
+
+    /// Puts waiting questions on the lifeline. With none, this process alone answers.
+    fn pass_on(&mut self, mut lifeline: Option<&mut Lifeline>) {
+        let mut alone = Vec::new();
+        for (&question, rounds) in &mut self.rounds {
+            let stranded = rounds.open.take_if(|_| lifeline.is_none());
+            rounds.next.extend(stranded.into_iter().flat_map(|it| it.1));
+            if rounds.open.is_none() && !rounds.next.is_empty() {
+                let clients = std::mem::take(&mut rounds.next);
+                let (bytes, limit) = (protocol::encode(&question), protocol::QUERY_PATIENCE);
+                match lifeline.as_mut().map(|it| it.ask(bytes, limit)) {
+                    Some(Ok(id)) => rounds.open = Some((id, clients)),
+                    _ => alone.extend(clients.into_iter().map(|client| (client, question))),
+                }
+            }
+        }
+        for (client, question) in alone {
+            self.owe(Asker::Client(client), question);
         }
     }
 
@@ -83,6 +118,7 @@ impl Responder {
         &mut self,
         poll: &Poll,
         identity: Identity,
+        mut lifeline: Option<&mut Lifeline>,
         standing: impl Fn() -> Standing,
     ) -> bool {
         self.listener.listen_as(identity);
@@ -93,7 +129,7 @@ impl Responder {
                 Request::Native => self.wanting_stacks.push((Asker::Client(id), Native::All)),
             }
         }
-        self.pass_on();
+        self.pass_on(lifeline.as_deref_mut());
         let is_asked = !(self.wanting_progress.is_empty() && self.wanting_stacks.is_empty());
         let due = [
             (std::mem::take(&mut self.wanting_progress), Vec::new()),
@@ -109,8 +145,10 @@ impl Responder {
             let items: Vec<_> = items.iter().map(Item::to_bytes).collect();
             let mut clients = Vec::new();
             for asker in askers {
-                match asker {
-                    Asker::Client(id) => clients.push(id),
+                match (asker, &mut lifeline) {
+                    (Asker::Client(id), _) => clients.push(id),
+                    (Asker::Rank(id), Some(lifeline)) => lifeline.answer(id, items.clone()),
+                    (Asker::Rank(_), None) => {}
                 }
             }
             let own = |item| (item, RankSet::of(identity.rank));

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from support import ROOT, run, run_ok
 
-# On the socket: the magic word, then "this process" and "stacks".
-REQUEST = b"unhang\x01\x01"
+# On the socket: the magic word, then "this process" or "its job", and "stacks".
+REQUEST, JOB_REQUEST = b"unhang\x01\x01", b"unhang\x00\x01"
 
 
 def build_command(library):
@@ -33,9 +33,9 @@ class Asker:
     def json(self, pid, *arguments):
         return json.loads(self.text(pid, "--json", *arguments))
 
-    def until(self, pid, condition, *arguments):
+    def until(self, pid, condition, *arguments, patience=40):
         """The first answer that meets `condition`, as ranks take a moment to reach their places."""
-        end = time.monotonic() + 40
+        end = time.monotonic() + patience
         while True:
             result = self.run("--pid", pid, "--json", *arguments)
             if result.returncode == 0 and condition(answer := json.loads(result.stdout)):

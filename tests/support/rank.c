@@ -291,6 +291,7 @@ static long obey(const char* command, char* text) {
   ON("sleep") return usleep((useconds_t)number);
   ON("raise") return raise((int)number);
   ON("block") block();
+  ON("spin") for (;;) continue;
   ON("exit") exit((int)number);
   ON("_exit") _exit((int)number);
   abort();

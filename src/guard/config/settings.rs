@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::limits::Limits;
 use super::options::Options;
-use crate::lifeline::NetworkOptions;
+use crate::lifeline::{NetworkOptions, SharedSecret};
 use crate::os::signals;
 use crate::rank::{self, Rank};
 use crate::{Error, Result, env, text};
@@ -63,6 +63,7 @@ impl Settings {
             ports: text(&options.ports, "UNHANG_PORTS")
                 .map(|ports| parse_ports(&ports))
                 .transpose()?,
+            secret: env::variable("UNHANG_SECRET").map(|text| SharedSecret::new(&text)),
             fan_out: fan_out()?,
             unreachable: limits.unreachable,
         };

@@ -82,6 +82,10 @@ impl Connection {
         self.lifeline.as_mut().map(body);
     }
 
+    pub fn lifeline(&mut self) -> Option<&mut Lifeline> {
+        self.lifeline.as_mut()
+    }
+
     pub fn executor(&self) -> &Executor {
         &self.executor
     }
@@ -92,7 +96,7 @@ impl Connection {
 
     /// What may keep other ranks from joining.
     pub fn advice(&self) -> String {
-        const NETWORK: &str = "UNHANG_INTERFACE, UNHANG_PORTS and the firewall";
+        const NETWORK: &str = "UNHANG_SECRET, UNHANG_INTERFACE, UNHANG_PORTS and the firewall";
         match (&self.trouble, &self.meeting) {
             (Some(trouble), _) => trouble.to_string(),
             (None, Some(Meeting::Directory(_))) => format!(

@@ -6,13 +6,12 @@ use crate::diagnose::{Phase, Progress};
 use crate::guard::policy::{Policy, Readings};
 use crate::status::{Identity, Roster, Standing};
 
-/// `run` is 0 while there is no lifeline.
-pub fn identity(policy: &Policy, launch: u32, run: u32) -> Identity {
+pub fn identity(policy: &Policy, launch: u32, run: Option<u64>) -> Identity {
     Identity {
         rank: policy.rank().rank,
         world_size: policy.rank().world_size.unwrap_or(0),
         launch,
-        run,
+        run: run.map_or(0, |run| (run as u32).max(1)),
     }
 }
 

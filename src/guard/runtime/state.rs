@@ -58,7 +58,7 @@ impl State {
         let policy = Policy::new(settings.limits, rank, host, main_thread, history, now);
         let launch = Identity::launch();
         Ok(Self {
-            responder: Responder::new(inquiry::identity(&policy, launch, 0), wakeup::wake),
+            responder: Responder::new(inquiry::identity(&policy, launch, None), wakeup::wake),
             launch,
             policy,
             members: Vec::new(),
@@ -263,8 +263,13 @@ impl State {
     pub(super) fn turn(&mut self, poll: &mut Poll) -> Deadline {
         self.watch_signals();
         let (news, health) = self.connection.advance(poll, self.policy.replicas());
-        news.into_iter()
-            .for_each(|news| self.send(Event::News(news)));
+        for news in news {
+            let (policy, readings) = (&self.policy, self.readings());
+            let standing = || inquiry::standing(policy, &readings);
+            if let Some(news) = self.responder.take(news, standing) {
+                self.send(Event::News(news));
+            }
+        }
         if let Err(why) = health {
             self.work_locally(why);
         }
@@ -289,11 +294,15 @@ impl State {
     /// Serves `unhang status`.
     fn respond(&mut self, poll: &Poll) {
         let (policy, readings) = (&self.policy, self.readings());
-        let identity = inquiry::identity(policy, self.launch, 0);
+        let lifeline = self.connection.lifeline();
+        let run = lifeline.as_ref().and_then(|lifeline| lifeline.run());
+        let identity = inquiry::identity(policy, self.launch, run);
         let standing = || inquiry::standing(policy, &readings);
-        if self.responder.advance(poll, identity, standing) {
+        if self.responder.advance(poll, identity, lifeline, standing) {
             self.send(Event::Asked);
         }
+        self.connection
+            .with_lifeline(|lifeline| lifeline.send(self.policy.replicas()));
     }
 
     pub(super) fn set_label(&mut self, label: String) {

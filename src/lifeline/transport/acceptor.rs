@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::handshake::{Nonces, Side};
+use super::handshake::{Nonces, SharedSecret, Side};
 use super::link::Link;
 use super::stream::{Listener, Transport};
 use crate::lifeline::wire::{Card, Frame, Introduction, Purpose, STRANGER_LIMIT};
@@ -35,14 +35,16 @@ enum Stage {
 
 pub struct Acceptor {
     listener: Box<dyn Listener>,
+    secret: Option<SharedSecret>,
     waiting: VecDeque<(Link, Stage)>,
     paused_until: Option<Instant>,
 }
 
 impl Acceptor {
-    pub fn new(listener: Box<dyn Listener>) -> Self {
+    pub fn new(listener: Box<dyn Listener>, secret: Option<SharedSecret>) -> Self {
         Self {
             listener,
+            secret,
             waiting: VecDeque::new(),
             paused_until: None,
         }
@@ -79,7 +81,7 @@ impl Acceptor {
         judge: impl Fn(&Introduction) -> Admission,
     ) -> Vec<(Link, Verdict)> {
         let now = transport.now();
-        let mut confirmed = Vec::new();
+        let (mut confirmed, secret) = (Vec::new(), self.secret);
         let mut serve = |mut link: Link, mut stage: Stage| loop {
             stage = match (link.receive(STRANGER_LIMIT).ok()?, stage) {
                 (None, stage) => return Some((link, stage)),
@@ -88,7 +90,7 @@ impl Acceptor {
                     return None;
                 }
                 (Some(frame), stage) => {
-                    let (reply, next) = respond(transport, me, &judge, stage, frame)?;
+                    let (reply, next) = respond(transport, me, secret, &judge, stage, frame)?;
                     link.send(&reply);
                     next
                 }
@@ -139,6 +141,7 @@ impl Acceptor {
 fn respond(
     transport: &dyn Transport,
     me: &Card,
+    secret: Option<SharedSecret>,
     judge: impl Fn(&Introduction) -> Admission,
     stage: Stage,
     frame: Frame,
@@ -146,6 +149,7 @@ fn respond(
     let mut caller = match (stage, frame) {
         (Stage::Unknown, Frame::Challenge(caller)) => {
             let nonces = Nonces {
+                secret,
                 caller,
                 callee: transport.random().ok()?,
             };
@@ -164,7 +168,7 @@ fn respond(
                 card,
                 is_rejoining,
             },
-        ) if token == me.token => Introduction {
+        ) if token == me.token && secret.is_none() => Introduction {
             card,
             protocol: 0,
             purpose: Purpose::Attach,

@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::handshake::{Nonces, Side};
+use super::handshake::{Nonces, SharedSecret, Side};
 use super::link::Link;
 use super::stream::{Break, Transport};
 use crate::lifeline::wire::{Card, Frame, Introduction, Purpose, STRANGER_LIMIT, Secret};
@@ -33,13 +33,18 @@ struct Call {
 /// Says who the caller is, given the callee, the purpose, and whether the card was looked up.
 pub type Introduce<'a> = &'a dyn Fn(&Card, Purpose, bool) -> Introduction;
 
-#[derive(Default)]
 pub struct Dialer {
+    secret: Option<SharedSecret>,
     /// The oldest first.
     calls: Vec<Call>,
 }
 
 impl Dialer {
+    pub fn new(secret: Option<SharedSecret>) -> Self {
+        let calls = Vec::new();
+        Self { secret, calls }
+    }
+
     pub fn has_room(&self, now: Instant) -> bool {
         let in_the_way = self.calls.len().checked_sub(CALL_LIMIT);
         in_the_way.is_none_or(|index| now >= self.calls[index].link.opened + OVERDUE)
@@ -58,7 +63,7 @@ impl Dialer {
             .calls
             .iter()
             .any(|call| call.card.is(card) && call.purpose == purpose)
-            || (card.is_first_release() && purpose != Purpose::Attach)
+            || (card.is_first_release() && (purpose != Purpose::Attach || self.secret.is_some()))
         {
             return;
         }
@@ -102,7 +107,7 @@ impl Dialer {
     pub fn advance(&mut self, poll: &Poll, now: Instant, introduce: Introduce) -> Option<Reply> {
         let mut index = 0;
         while let Some(call) = self.calls.get_mut(index) {
-            let verdict = match call.advance(poll, introduce) {
+            let verdict = match call.advance(poll, self.secret, introduce) {
                 Ok(None) if now < call.link.opened + PATIENCE => {
                     index += 1;
                     continue;
@@ -134,6 +139,7 @@ impl Call {
     fn advance(
         &mut self,
         poll: &Poll,
+        secret: Option<SharedSecret>,
         introduce: Introduce,
     ) -> Result<Option<Result<(), String>>, Break> {
         let was_connecting = self.link.is_connecting();
@@ -161,7 +167,11 @@ impl Call {
         match (self.link.receive(STRANGER_LIMIT)?, self.nonce) {
             (None, _) => Ok(None),
             (Some(Frame::Response(callee, proof)), Some(caller)) => {
-                let nonces = Nonces { caller, callee };
+                let nonces = Nonces {
+                    secret,
+                    caller,
+                    callee,
+                };
                 if !nonces.is_proved(Side::Callee, &self.card, &proof) {
                     return Err(Break::Other);
                 }

@@ -5,7 +5,7 @@
 //! on another connection, or sent back.
 
 use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
+use sha2::{Digest, Sha256};
 
 use crate::lifeline::wire::{Card, Proof, Secret};
 
@@ -15,8 +15,25 @@ pub enum Side {
     Callee = 1,
 }
 
+/// Known to the job's ranks, and on no card. With one, a card alone opens nothing.
+#[derive(Clone, Copy)]
+pub struct SharedSecret([u8; 32]);
+
+impl SharedSecret {
+    pub fn new(text: &str) -> Self {
+        Self(Sha256::digest(text).into())
+    }
+}
+
+impl std::fmt::Debug for SharedSecret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("(secret)")
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Nonces {
+    pub secret: Option<SharedSecret>,
     pub caller: Secret,
     pub callee: Secret,
 }
@@ -27,6 +44,7 @@ impl Nonces {
         let mut key = [0; 64];
         key[..16].copy_from_slice(&callee.token.to_bytes());
         key[16..32].copy_from_slice(&callee.answer.to_bytes());
+        key[32..].copy_from_slice(&self.secret.map_or([0; 32], |secret| secret.0));
         Hmac::new(&key.into())
             .chain_update([side as u8])
             .chain_update(self.caller.to_bytes())

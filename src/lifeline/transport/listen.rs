@@ -13,6 +13,8 @@ use crate::lifeline::wire::ADDRESS_LIMIT;
 use crate::os::unshared::Unshared;
 use crate::{Error, Result, Status};
 
+use super::handshake::SharedSecret;
+
 /// Bridges and tunnels of container runtimes seldom lead to another host, so they are listed last.
 const LOCAL_BRIDGES: [&str; 5] = ["docker", "br-", "virbr", "veth", "cni"];
 
@@ -23,6 +25,7 @@ pub struct NetworkOptions {
     pub ports: Option<RangeInclusive<u16>>,
     pub fan_out: u32,
     pub unreachable: Duration,
+    pub secret: Option<SharedSecret>,
 }
 
 impl Default for NetworkOptions {
@@ -32,6 +35,7 @@ impl Default for NetworkOptions {
             ports: None,
             fan_out: 32,
             unreachable: Duration::from_secs(60),
+            secret: None,
         }
     }
 }

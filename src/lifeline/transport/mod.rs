@@ -13,6 +13,7 @@ mod tcp;
 
 pub use acceptor::{Acceptor, Admission};
 pub use dialer::{Dialer, Reply};
+pub use handshake::SharedSecret;
 pub use link::Link;
 pub use listen::{NetworkOptions, addresses};
 pub use stream::{Break, Listener, Listening, Stream, Transport, keepalive_period};

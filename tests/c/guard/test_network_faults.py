@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from asking import Asker, build_command, ranks_in
 from ranks import OK, all_do, assert_all_follow, assert_ends_well, assert_stay_alive, tell, without
 from support import run, run_ok, wait_until
 
@@ -79,6 +80,27 @@ def test_ranks_find_the_interface_that_works(hosts, cluster):
     ranks = cluster.job(SIZE, hosts.on, UNHANG_GRACE=0)
     ranks[2].signal(signal.SIGKILL)
     assert_all_follow(without(ranks, 2), "was lost")
+
+
+def test_status_reaches_other_hosts_round_a_stopped_rank_and_signals_only_its_own(hosts, cluster):
+    ranks = cluster.job(SIZE, hosts.on, UNHANG_FAN_OUT=2)
+    command = build_command(cluster.program.with_name("libunhang.so.0"))
+    ask, pid = Asker(*hosts.on(3)["prefix"], command), ranks[3].process.pid
+    assert "in another network namespace" in Asker(command).run("--pid", pid).stderr
+    tell(ranks[2:], "spin")
+    is_busy = lambda answer: [
+        sorted(rank for it in group["threads"] if it["state"] == "running" for rank in it["ranks"])
+        for group in answer["groups"]
+        if not group["stack"]
+    ]
+    ask.until(pid, lambda it: ranks_in(it, "read_line") == [0, 1] and is_busy(it) == [[2, 3]])
+    ask.until(
+        pid, lambda it: ranks_in(it, "main") == [0, 1, 3] and is_busy(it) == [[2]], "--native"
+    )
+    ranks[1].stop()  # rank 3's only neighbour
+    answer = ask.until(pid, lambda it: it["finding"]["ranks"] == [1])
+    assert answer["finding"]["summary"] == "rank 1 does not answer"
+    assert ranks_in(answer, "read_line") == [0]
 
 
 def test_a_reset_connection_is_mended(hosts, cluster):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -13,8 +14,17 @@ from xml.etree import ElementTree
 
 import pytest
 
-from asking import REQUEST, Asker, build_command, connect, ranks_in, read_to_end, socket_name
-from ranks import Cluster, all_do, assert_ends_well, enter, tell, without
+from asking import (
+    JOB_REQUEST,
+    REQUEST,
+    Asker,
+    build_command,
+    connect,
+    ranks_in,
+    read_to_end,
+    socket_name,
+)
+from ranks import TIMEOUT, Cluster, all_do, assert_ends_well, enter, tell, without
 from support import kill_tree, run, run_ok, wait_until
 
 HOST = socket.gethostname()
@@ -293,3 +303,24 @@ def test_the_stall_report_is_the_status_in_one_log(cluster):
     assert log.errors.startswith("unhang: no rank has advanced for ")
     assert " > block > pause" in log.errors and "look first at rank 3" in log.errors
     assert [it for it in ranks if "read_line" in it.errors] == [log]
+
+
+@pytest.mark.parametrize("other", ["another", ""])
+def test_a_card_opens_nothing_without_the_secret(cluster, other):
+    secrets = ["hush", "hush", other]
+    start = lambda rank: cluster.start(rank, 3, UNHANG_SECRET=secrets[rank], UNHANG_JOIN="0.1")
+    ranks = [start(rank) for rank in range(3)]
+    all_do(ranks, "enter")
+
+    def labels_seen_by(rank):
+        client = connect(pid(rank))
+        client.send(JOB_REQUEST)
+        return set(re.findall(rb"label-(\d)", read_to_end(client)))
+
+    for number, rank in enumerate(ranks):
+        rank.do(f"label label-{number}")
+    assert ranks[2].do("lifeline 1500") == TIMEOUT
+    assert ranks[0].do("lifeline 500") == TIMEOUT
+    assert labels_seen_by(ranks[2]) == {b"2"}
+    wait_until(lambda: labels_seen_by(ranks[0]) == {b"0", b"1"}, "ranks 0 and 1 to meet")
+    assert "hush" not in cluster.card_file(0).read_text()

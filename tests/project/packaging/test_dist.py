@@ -36,6 +36,7 @@ def test_the_prefix(tmp_path):
     run_ok(["tar", "--extract", "--file", built(r".*-linux-.*\.tar\.gz")], cwd=tmp_path)
     (prefix,) = tmp_path.iterdir()
     use_from_cmake(f"CMAKE_PREFIX_PATH={prefix}", tmp_path)
+    assert str(prefix / "lib") in run_ok([prefix / "bin" / "unhang", "doctor"]).stdout
 
 
 @pytest.mark.skipif(not SYSROOT, reason="there is no sysroot with an older glibc")
