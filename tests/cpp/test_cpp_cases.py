@@ -16,4 +16,9 @@ def test_a_late_failure_is_not_lost():
     assert result.stderr.splitlines() == [
         f"unhang: a producer failed after its stream had ended: {text}"
         for text in ("ShardError: corrupt shard", "no such file")
-    ]
+    ] + ['unhang: queue "queue" failed, and nobody collected the error: in time']
+
+
+def test_an_exception_from_a_sources_interrupt_is_printed():
+    result = run_case("cpp", "an_interrupt_may_throw")
+    assert result.stderr == "unhang: a source's interrupt failed: ShardError: corrupt shard\n"

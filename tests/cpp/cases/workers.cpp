@@ -36,6 +36,14 @@ TEST(each_loop_reads_one_epoch) {
   CHECK(!items.next() && items.wait());
 }
 
+TEST(an_interrupt_may_throw) {
+  struct Source {
+    std::optional<int> next() { return 1; }
+    void interrupt() { throw ShardError(7); }
+  };
+  CHECK(unhang::prefetch(Source()).next() == 1);
+}
+
 TEST(interrupt_frees_a_lent_source_from_its_read) {
   struct Socket {
     std::optional<int> next() { return count(&reading), await_count(&shut, 1), std::nullopt; }

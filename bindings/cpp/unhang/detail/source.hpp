@@ -5,6 +5,7 @@
 // It is moved or copied in, and destroyed after its last item. Pass std::ref to lend one.
 #pragma once
 
+#include <cstdio>
 #include <functional>
 #include <iterator>
 #include <optional>
@@ -135,6 +136,12 @@ class Source {
       }
     } catch (...) {
       // Nobody waits for this result. A read that stays blocked is reported as stuck.
+      unhang_uncollected* failure = nullptr;
+      char report[1024];
+      std::snprintf(report, sizeof report, "a source's interrupt failed: %.900s",
+                    Description(std::current_exception()).c_str());
+      if (unhang_uncollected_new(&failure) == UNHANG_OK) unhang_uncollected_note(failure, report);
+      unhang_uncollected_free(failure);
     }
   }
 
