@@ -47,7 +47,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     profile, *sizes = ("dev", "1", "40") if tiny else ("bench", "7", "102", "1024")
     command = ["cargo", "bench", "--quiet", "--locked", "--profile", profile, "--bench", "lifeline"]
-    subprocess.run([*command, "--", *sizes], cwd=HERE.parent, check=True)
+    for arguments in (sizes, ["simulated", *(sizes if tiny else ("3", "1024", "16384"))]):
+        subprocess.run([*command, "--", *arguments], cwd=HERE.parent, check=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 //! How long a notice takes to reach every rank, with the real lifeline on loopback, a thread a rank.
 //!
-//! Arguments: the repeats, then the world sizes. It prints one JSON line for each size.
+//! Arguments: the repeats, then the world sizes. It prints one JSON line for each figure. With
+//! `simulated` among them, it gives the figures of `simulated.rs` instead.
+
+mod simulated;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
@@ -32,11 +35,16 @@ fn cause(rank: u32) -> Cause {
 }
 
 /// Reports once when all have joined, and once when it hears the cause.
-fn run_rank(job: &Job, mut lifeline: Lifeline, mut board: Replicas, milestones: &Sender<Instant>) {
+fn run_rank(
+    job: &Job,
+    mut lifeline: Lifeline,
+    mut replicas: Replicas,
+    milestones: &Sender<Instant>,
+) {
     let (rank, world_size) = (lifeline.card().rank, lifeline.card().world_size);
     let (mut poll, mut is_whole) = (Poll::default(), false);
     while !job.is_over.load(SeqCst) {
-        for news in lifeline.advance(&poll, &mut board) {
+        for news in lifeline.advance(&poll, &mut replicas) {
             if let News::Wanted(ranks) = news {
                 ranks
                     .iter()
@@ -45,22 +53,21 @@ fn run_rank(job: &Job, mut lifeline: Lifeline, mut board: Replicas, milestones: 
         }
         if rank == world_size - 1 && job.has_failed.load(SeqCst) {
             job.trigger.reset();
-            board.own_mut().post(Fact::Cause(cause(rank)));
+            replicas.own_mut().post(Fact::Cause(cause(rank)));
         }
         let is_whole_now =
-            board.own_mut().joined().covers(world_size) && !std::mem::replace(&mut is_whole, true);
-        let hears_now =
-            board.own_mut().cause().is_some() && !board.own_mut().heard().contains(rank);
+            replicas.own().joined().covers(world_size) && !std::mem::replace(&mut is_whole, true);
+        let hears_now = replicas.own().cause().is_some() && !replicas.own().heard().contains(rank);
         if hears_now {
-            assert_eq!(board.own_mut().cause(), Some(&cause(world_size - 1)));
-            board.own_mut().post(Fact::Heard(RankSet::of(rank)));
+            assert_eq!(replicas.own().cause(), Some(&cause(world_size - 1)));
+            replicas.own_mut().post(Fact::Heard(RankSet::of(rank)));
         }
         if is_whole_now || hears_now {
             milestones
                 .send(Instant::now())
                 .expect("the main thread listens");
         }
-        lifeline.send(&mut board);
+        lifeline.send(&mut replicas);
         poll.clear();
         poll.watch(job.end.fd(), false);
         if rank == world_size - 1 {
@@ -73,11 +80,11 @@ fn run_rank(job: &Job, mut lifeline: Lifeline, mut board: Replicas, milestones: 
 
 fn notice_time(world_size: u32) -> Duration {
     let open = |rank| {
-        let mut board = Replicas::default();
+        let mut replicas = Replicas::default();
         (
-            Lifeline::open(rank, world_size, &NetworkOptions::default(), &mut board)
+            Lifeline::open(rank, world_size, &NetworkOptions::default(), &mut replicas)
                 .expect("a port; raise ulimit -n"),
-            board,
+            replicas,
         )
     };
     let ranks: Vec<_> = (0..world_size).map(open).collect();
@@ -102,9 +109,9 @@ fn notice_time(world_size: u32) -> Duration {
             .max()
     };
     std::thread::scope(|threads| {
-        for (lifeline, board) in ranks {
+        for (lifeline, replicas) in ranks {
             let sender = sender.clone();
-            threads.spawn(move || run_rank(job, lifeline, board, &sender));
+            threads.spawn(move || run_rank(job, lifeline, replicas, &sender));
         }
         let taken = last_milestone().and_then(|_| {
             std::thread::sleep(Duration::from_millis(200));
@@ -124,14 +131,22 @@ fn main() {
         .skip(1)
         .filter_map(|word| word.parse::<u32>().ok());
     let repeats = numbers.next().unwrap_or(1);
+    let is_simulated = std::env::args().any(|word| word == "simulated");
     for world_size in numbers {
-        let values: Vec<_> = (0..repeats)
-            .map(|_| notice_time(world_size).as_secs_f64() * 1e3)
-            .collect();
-        let work = format!("A notice reaches {world_size} ranks on loopback");
-        println!(
-            "{}",
-            serde_json::json!({"work": work, "subject": "unhang", "unit": "ms", "values": values, "cpu": null})
-        );
+        let measure = |seed| {
+            if is_simulated {
+                return simulated::figures(seed, world_size);
+            }
+            let work = format!("A notice reaches {world_size} ranks on loopback");
+            vec![(work, "ms", notice_time(world_size).as_secs_f64() * 1e3)]
+        };
+        let runs: Vec<_> = (0..repeats.into()).map(measure).collect();
+        for (index, (work, unit, _)) in runs.first().into_iter().flatten().enumerate() {
+            let values: Vec<_> = runs.iter().map(|figures| figures[index].2).collect();
+            println!(
+                "{}",
+                serde_json::json!({"work": work, "subject": "unhang", "unit": unit, "values": values, "cpu": null})
+            );
+        }
     }
 }

@@ -4,7 +4,7 @@
 
 use unhang::lifeline::Card;
 
-const REAL: &[u8] = br#"unhang-card-1 {"rank":1,"world_size":4,"generation":0,"token":[1,2],"answer":[3,4],"host":"h","network":null,"port":80,"addresses":["::1"]}"#;
+const REAL: &[u8] = br#"unhang-card-1 {"rank":1,"world_size":4,"generation":0,"token":[1,2],"answer":[3,4],"host":"h","network":null,"port":80,"addresses":["::1"],"protocol":1}"#;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     assert!(Card::parse(REAL).is_some());

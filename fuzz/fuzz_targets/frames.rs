@@ -1,12 +1,12 @@
-//! Any bytes from a peer: frames survive a round trip, and the board takes whatever they say.
+//! Any bytes from a peer: frames survive a round trip, and the replicas take whatever they say.
 
 #![no_main]
 
-use unhang::lifeline::{Replica, FRAME_LIMIT, Frame};
+use unhang::lifeline::{FRAME_LIMIT, Frame, Replicas};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = Frame::decode(bytes, FRAME_LIMIT);
-    let mut board = Replica::default();
+    let mut replicas = Replicas::new(3);
     // Each piece gets a true header, as a fuzzer would seldom guess one.
     for body in bytes.split(|&byte| byte == 0xfe) {
         let framed = [b"UH\x01", &(body.len() as u32).to_le_bytes()[..], body].concat();
@@ -19,19 +19,28 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             Frame::decode(&again, FRAME_LIMIT),
             Ok(Some((frame.clone(), again.len())))
         );
-        if let Frame::Fact(fact) = frame {
-            board.post(fact.clone());
-            board.take_changes();
-            board.post(fact);
-            assert_eq!(board.take_changes(), 0, "a repeat is no news");
+        let (generation, fact) = match frame {
+            Frame::Fact(fact) => (3, fact),
+            Frame::FactOf(generation, fact) => (generation, fact),
+            _ => continue,
+        };
+        if let Some(replica) = replicas.of_mut(generation) {
+            replica.post(fact.clone());
+            replica.take_changes();
+            replica.post(fact);
+            assert_eq!(replica.take_changes(), 0, "a repeat is no news");
         }
     }
-    board.set_hold(1, Some(1));
-    board.all_present_are_in(&board.holders());
-    let _ = board.joined().to_string();
-    assert!(
-        !board
-            .cause()
-            .is_some_and(|cause| cause.summary().contains(char::is_control))
-    );
+    let _ = replicas.present().to_string();
+    for (_, replica) in replicas.all_mut() {
+        replica.set_hold(1, Some(1));
+        let holders = replica.holders();
+        assert_eq!(replica.longest_hold(&holders).is_none(), holders.is_empty());
+        replica.all_present_are_in(&holders);
+        assert!(
+            !replica
+                .cause()
+                .is_some_and(|cause| cause.summary().contains(char::is_control))
+        );
+    }
 });

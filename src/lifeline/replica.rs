@@ -408,3 +408,81 @@ impl Replicas {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn merge(into: &mut Replica, from: &Replica) {
+        from.facts(ALL_TOPICS)
+            .into_iter()
+            .for_each(|fact| into.post(fact));
+    }
+
+    #[test]
+    fn the_longest_hold_shrinks_when_a_hold_ends_or_is_shortened() {
+        let (mut holder, mut peer, all) = (Replica::default(), Replica::default(), RankSet::all(3));
+        peer.set_hold(2, Some(20));
+        for limit in [
+            Some(600_000),
+            None,
+            Some(500),
+            Some(900),
+            Some(30),
+            Some(10),
+        ] {
+            let stale = holder.clone();
+            holder.set_hold(1, limit);
+            merge(&mut peer, &holder);
+            merge(&mut peer, &stale);
+            assert_eq!(
+                peer.longest_hold(&RankSet::of(1)),
+                limit.map(Duration::from_millis)
+            );
+            assert_eq!(
+                peer.longest_hold(&all),
+                limit.max(Some(20)).map(Duration::from_millis)
+            );
+        }
+        peer.post(Fact::Gone(RankSet::of(2)));
+        assert_eq!(peer.longest_hold(&all), Some(Duration::from_millis(10)));
+    }
+
+    #[test]
+    fn a_hold_that_came_through_the_first_release_has_the_longest_limit_so_far() {
+        let (mut holder, mut peer) = (Replica::default(), Replica::default());
+        holder.set_hold(1, Some(5));
+        merge(&mut peer, &holder);
+        holder.set_hold(1, Some(700));
+        let relayed = holder
+            .facts(ALL_TOPICS)
+            .into_iter()
+            .filter(Fact::is_of_first_release);
+        relayed.for_each(|fact| peer.post(fact));
+        assert_eq!(
+            peer.longest_hold(&RankSet::of(1)),
+            Some(Duration::from_millis(700))
+        );
+    }
+
+    #[test]
+    fn departures_keep_the_fewest_collectives_and_the_shortest_names_in_any_order() {
+        let departure = |number: u64| Departure {
+            group: (number / 2).to_string(),
+            entered: 5 + number % 2,
+            position: Position::default(),
+        };
+        for seed in 0..3 {
+            let mut all: Vec<_> = (0..3000).map(departure).collect();
+            fastrand::Rng::with_seed(seed).shuffle(&mut all);
+            let mut replica = Replica::default();
+            replica.post(Fact::Departures(all));
+            for group in 0..1500 {
+                let entered = replica
+                    .departure(&group.to_string())
+                    .map(|kept| kept.entered);
+                assert_eq!(entered, (group < GROUP_LIMIT).then_some(5));
+            }
+        }
+    }
+}
