@@ -98,6 +98,7 @@ bench: environment
 
 soak: environment
 	$(MAIN)/python tests/project/soak/soak.py --seed $(SEED)
+	TEST_SEEDS=150 cargo test --locked --lib lifeline::simulator -- --include-ignored
 
 fuzz:
 	scripts/fuzz.sh $(FUZZ_SECONDS)

@@ -541,16 +541,21 @@ fn a_query_reaches_a_straggler_and_is_bounded_in_size() {
     assert!(long.unwrap().unwrap_err().message().contains("too long"));
 }
 
-#[test]
-fn sixteen_thousand_ranks_join_and_hear_round_a_stopped_root() {
-    let size = 16_384;
-    let mut simulation = Simulation::new(0);
-    // Ranks that move in step send sets of few ranges, which an unoptimised build needs.
-    simulation.set_delay(MS / 50);
-    let ids = simulation.spawn(size);
-    join(&mut simulation, ids);
+fn join_and_hear_round_a_stopped_root(size: u32) {
+    let mut simulation = job(0, size, 32);
     assert!(simulation.most_neighbours() <= 34);
     let live = stop(&mut simulation, size, [0]);
     fail(&mut simulation, size - 1);
     assert!(time_to_hear(&mut simulation, &live, size - 1) < 300 * MS);
+}
+
+#[test]
+fn three_levels_of_ranks_join_and_hear_round_a_stopped_root() {
+    join_and_hear_round_a_stopped_root(2048);
+}
+
+#[test]
+#[ignore = "takes 40 s unoptimised; make soak runs it"]
+fn so_do_sixteen_thousand() {
+    join_and_hear_round_a_stopped_root(16_384);
 }

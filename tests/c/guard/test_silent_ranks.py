@@ -1,8 +1,10 @@
 """A rank that is stopped hides nothing from the others, and a stranger learns no secret."""
 
+import contextlib
 import json
 import signal
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -105,9 +107,23 @@ def varint(number):
     return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
 
 
+def is_at_rest(ranks):
+    """Whether no thread ran between two looks. On loopback, nothing is then on its way."""
+
+    def look():
+        threads = [Path(f"/proc/{rank.process.pid}/task").glob("*/status") for rank in ranks]
+        lines = "".join(path.read_text() for paths in threads for path in paths).splitlines()
+        return [line for line in lines if line.startswith("State") or "ctxt_switches" in line]
+
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        first = look()
+        return first == look() and not any("running" in line for line in first)
+    return False
+
+
 def test_a_leaf_that_is_killed_under_a_stopped_rank_is_lost(cluster):
     ranks = cluster.job(4, UNHANG_GRACE=0)
-    wait_until(lambda: ranks[2].do("descriptors") == ranks[3].do("descriptors") + 1, "witnesses")
+    wait_until(lambda: is_at_rest(ranks), "the last handshakes")
     stop(ranks, 0)
     ranks[3].signal(signal.SIGKILL)
     assert_all_follow(ranks[1:3], "was lost")
