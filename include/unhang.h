@@ -333,6 +333,136 @@
 #define UNHANG_PROTECT_SURVIVES_ERRORS 4
 
 /**
+ * A collective that has no name here. It is compared with nothing.
+ */
+#define UNHANG_OP_OTHER 0
+
+/**
+ * A send to one peer.
+ */
+#define UNHANG_OP_SEND 1
+
+/**
+ * A receive from one peer, or from any.
+ */
+#define UNHANG_OP_RECEIVE 2
+
+/**
+ * A barrier.
+ */
+#define UNHANG_OP_BARRIER 3
+
+/**
+ * A broadcast from the root.
+ */
+#define UNHANG_OP_BROADCAST 4
+
+/**
+ * An all-reduce.
+ */
+#define UNHANG_OP_ALL_REDUCE 5
+
+/**
+ * A reduction to the root.
+ */
+#define UNHANG_OP_REDUCE 6
+
+/**
+ * An all-gather.
+ */
+#define UNHANG_OP_ALL_GATHER 7
+
+/**
+ * A gather to the root.
+ */
+#define UNHANG_OP_GATHER 8
+
+/**
+ * A scatter from the root.
+ */
+#define UNHANG_OP_SCATTER 9
+
+/**
+ * A reduce-scatter.
+ */
+#define UNHANG_OP_REDUCE_SCATTER 10
+
+/**
+ * An all-to-all.
+ */
+#define UNHANG_OP_ALL_TO_ALL 11
+
+/**
+ * A prefix reduction.
+ */
+#define UNHANG_OP_SCAN 12
+
+/**
+ * A collective that makes a group out of this one, and waits for all members.
+ */
+#define UNHANG_OP_NEW_GROUP 13
+
+/**
+ * The collective that ends the engine.
+ */
+#define UNHANG_OP_FINALIZE 14
+
+/**
+ * The call has ended on this rank.
+ */
+#define UNHANG_CALL_DONE 0
+
+/**
+ * The call is posted, and the rank does not wait for it.
+ */
+#define UNHANG_CALL_PENDING 1
+
+/**
+ * The rank waits for the call: inside it, in a wait, or by synchronising its stream.
+ */
+#define UNHANG_CALL_BLOCKED 2
+
+/**
+ * The rank made calls that its record lacks.
+ */
+#define UNHANG_DOUBT_INCOMPLETE 1
+
+/**
+ * A second thread has called the engine. A recorder notices this by itself.
+ */
+#define UNHANG_DOUBT_OTHER_THREAD 2
+
+/**
+ * The call is asynchronous, and the rank is only thought to wait for it.
+ */
+#define UNHANG_DOUBT_NOT_WAITED_FOR 4
+
+/**
+ * The wait ends with any one of the calls that it is blocked in.
+ */
+#define UNHANG_DOUBT_ANY_REQUEST 8
+
+/**
+ * The wait has a limit of its own. The engine's default timeout is none.
+ */
+#define UNHANG_DOUBT_OWN_LIMIT 16
+
+/**
+ * The program shortened the group's timeout, and so may mean to recover.
+ */
+#define UNHANG_DOUBT_SHORT_TIMEOUT 32
+
+/**
+ * The collective may end here before all members have entered it, as when some give no data.
+ */
+#define UNHANG_DOUBT_MAY_NOT_WAIT 64
+
+/**
+ * The group's sends and receives are not all counted.
+ */
+#define UNHANG_DOUBT_UNCOUNTED 128
+
+/**
  * Where every rank of a job was when it was asked. It never changes.
  */
 typedef struct unhang_answer unhang_answer;
@@ -405,6 +535,11 @@ typedef struct unhang_producer unhang_producer;
  * A progress bar.
  */
 typedef struct unhang_progress unhang_progress;
+
+/**
+ * Records this rank's calls on one group, so that unhang can tell who waits for whom.
+ */
+typedef struct unhang_recorder unhang_recorder;
 
 /**
  * An open protected section.
@@ -1187,6 +1322,56 @@ typedef struct unhang_cause {
 } unhang_cause;
 
 /**
+ * One call to the engine. Give only what the engine requires to be equal on all members: ranks that
+ * are stuck in calls that differ are a proven mismatch, which ends the job.
+ */
+typedef struct unhang_call {
+  /**
+   * `sizeof(unhang_call)`.
+   */
+  size_t size;
+  /**
+   * One of the `UNHANG_OP_` constants.
+   */
+  int64_t operation;
+  /**
+   * One of the `UNHANG_CALL_` constants.
+   */
+  int64_t state;
+  /**
+   * The root, or the peer of a send or a receive, as a rank in the group. `UNHANG_UNKNOWN` for a
+   * root that is not known, and for a receive from any source. Other operations ignore it.
+   */
+  int32_t peer;
+  /**
+   * A send's or a receive's tag. A receive that takes any has a negative one.
+   */
+  int32_t tag;
+  /**
+   * A collective's size, or 0 if members may differ in it.
+   */
+  uint64_t bytes;
+  /**
+   * The name of a collective's type, or empty if members may differ in it. It may fill the array.
+   */
+  char datatype[16];
+  /**
+   * `UNHANG_DOUBT_` flags. A wait with a doubt is reported, and never ends the job.
+   */
+  uint64_t doubts;
+  /**
+   * For a probe only, as a recorder counts by itself. From 1: a collective's place in the group's
+   * order, or a send's or a receive's place among this rank's with that peer. A send or a receive
+   * that is not counted has 0.
+   */
+  uint64_t number;
+  /**
+   * For a probe only: where the program made the call, such as "train.py:93", or NULL.
+   */
+  const char *site;
+} unhang_call;
+
+/**
  * Where this rank is in one process group's order of collectives.
  */
 typedef struct unhang_group {
@@ -1206,6 +1391,33 @@ typedef struct unhang_group {
    * The number, from 1, of the oldest one that the trainer is blocked on, or 0.
    */
   int64_t awaited;
+  /**
+   * How many members it has. With 0, the fields below are ignored, and unhang cannot tell who
+   * waits for whom in this group.
+   */
+  size_t member_count;
+  /**
+   * The job's rank of each member, in the group's order. NULL stands for 0, 1, 2 and so on.
+   */
+  const int32_t *members;
+  /**
+   * This rank's rank in the group: its index in `members`.
+   */
+  int64_t rank;
+  /**
+   * `UNHANG_DOUBT_` flags that hold for all of this rank's calls on it.
+   */
+  uint64_t doubts;
+  /**
+   * How many `calls` there are, at most 256.
+   */
+  size_t call_count;
+  /**
+   * An array, in any order, of every call that is pending or blocked, and the last few
+   * collectives. If receives are numbered, it also has the last send to each peer, and the last
+   * receive from each.
+   */
+  const struct unhang_call *calls;
 } unhang_group;
 
 /**
@@ -2116,6 +2328,46 @@ unhang_status unhang_protect(int64_t limit_ms, uint64_t flags, struct unhang_sec
  * Ends a section, from any thread. A SIGTERM that was held is delivered now.
  */
 void unhang_section_free(struct unhang_section *section);
+
+/**
+ * Starts the record of a group, on which no call has been made yet. It needs no guard.
+ *
+ * Set the group's `name`, `member_count` and `rank`, and `members` and `doubts` if need be.
+ */
+unhang_status unhang_recorder_new(const struct unhang_group *group,
+                                  struct unhang_recorder **recorder);
+
+/**
+ * Records a call, just before it is made. It allocates nothing, and makes no system call.
+ *
+ * Give a blocking call `UNHANG_CALL_BLOCKED` and an asynchronous one `UNHANG_CALL_PENDING`, and end
+ * either with `unhang_recorder_update`. Record every collective and every send on the group, or
+ * else add `UNHANG_DOUBT_INCOMPLETE`. A call that is refused adds it, and gets the ticket 0.
+ */
+unhang_status unhang_recorder_add(const struct unhang_recorder *recorder,
+                                  const struct unhang_call *call,
+                                  uint64_t *ticket);
+
+/**
+ * Gives an open call a new state, one of the `UNHANG_CALL_` constants, and new doubts.
+ *
+ * One thread at a time may use a ticket, and `UNHANG_CALL_DONE` uses it up.
+ */
+unhang_status unhang_recorder_update(const struct unhang_recorder *recorder,
+                                     uint64_t ticket,
+                                     int64_t state,
+                                     uint64_t doubts);
+
+/**
+ * Adds `UNHANG_DOUBT_` flags to a group's record for good. NULL stands for every recorder that this
+ * process has or will have.
+ */
+unhang_status unhang_recorder_doubt(const struct unhang_recorder *recorder, uint64_t doubts);
+
+/**
+ * Ends the record of a group that is destroyed.
+ */
+void unhang_recorder_free(struct unhang_recorder *recorder);
 
 /**
  * Keeps what is at `address` until the process ends. An object that must never be destroyed stays

@@ -60,6 +60,32 @@
 #define UNHANG_PROTECT_COLLECTIVE 1
 #define UNHANG_PROTECT_BACKGROUND 2
 #define UNHANG_PROTECT_SURVIVES_ERRORS 4
+#define UNHANG_OP_OTHER 0
+#define UNHANG_OP_SEND 1
+#define UNHANG_OP_RECEIVE 2
+#define UNHANG_OP_BARRIER 3
+#define UNHANG_OP_BROADCAST 4
+#define UNHANG_OP_ALL_REDUCE 5
+#define UNHANG_OP_REDUCE 6
+#define UNHANG_OP_ALL_GATHER 7
+#define UNHANG_OP_GATHER 8
+#define UNHANG_OP_SCATTER 9
+#define UNHANG_OP_REDUCE_SCATTER 10
+#define UNHANG_OP_ALL_TO_ALL 11
+#define UNHANG_OP_SCAN 12
+#define UNHANG_OP_NEW_GROUP 13
+#define UNHANG_OP_FINALIZE 14
+#define UNHANG_CALL_DONE 0
+#define UNHANG_CALL_PENDING 1
+#define UNHANG_CALL_BLOCKED 2
+#define UNHANG_DOUBT_INCOMPLETE 1
+#define UNHANG_DOUBT_OTHER_THREAD 2
+#define UNHANG_DOUBT_NOT_WAITED_FOR 4
+#define UNHANG_DOUBT_ANY_REQUEST 8
+#define UNHANG_DOUBT_OWN_LIMIT 16
+#define UNHANG_DOUBT_SHORT_TIMEOUT 32
+#define UNHANG_DOUBT_MAY_NOT_WAIT 64
+#define UNHANG_DOUBT_UNCOUNTED 128
 typedef struct unhang_answer unhang_answer;
 typedef struct unhang_census unhang_census;
 typedef struct unhang_consumer unhang_consumer;
@@ -74,6 +100,7 @@ typedef struct unhang_pool unhang_pool;
 typedef struct unhang_prefetch unhang_prefetch;
 typedef struct unhang_producer unhang_producer;
 typedef struct unhang_progress unhang_progress;
+typedef struct unhang_recorder unhang_recorder;
 typedef struct unhang_section unhang_section;
 typedef struct unhang_section_server unhang_section_server;
 typedef struct unhang_uncollected unhang_uncollected;
@@ -267,11 +294,29 @@ typedef struct unhang_cause {
   char message[4096];
   char summary[4608];
 } unhang_cause;
+typedef struct unhang_call {
+  size_t size;
+  int64_t operation;
+  int64_t state;
+  int32_t peer;
+  int32_t tag;
+  uint64_t bytes;
+  char datatype[16];
+  uint64_t doubts;
+  uint64_t number;
+  const char *site;
+} unhang_call;
 typedef struct unhang_group {
   size_t size;
   const char *name;
   int64_t entered;
   int64_t awaited;
+  size_t member_count;
+  const int32_t *members;
+  int64_t rank;
+  uint64_t doubts;
+  size_t call_count;
+  const struct unhang_call *calls;
 } unhang_group;
 typedef void (*unhang_terminate_fn)(void);
 typedef unhang_terminate_fn (*unhang_set_terminate_fn)(unhang_terminate_fn handler);
@@ -456,6 +501,17 @@ unhang_status unhang_guard_protect(struct unhang_guard *guard,
                                    struct unhang_section **section);
 unhang_status unhang_protect(int64_t limit_ms, uint64_t flags, struct unhang_section **section);
 void unhang_section_free(struct unhang_section *section);
+unhang_status unhang_recorder_new(const struct unhang_group *group,
+                                  struct unhang_recorder **recorder);
+unhang_status unhang_recorder_add(const struct unhang_recorder *recorder,
+                                  const struct unhang_call *call,
+                                  uint64_t *ticket);
+unhang_status unhang_recorder_update(const struct unhang_recorder *recorder,
+                                     uint64_t ticket,
+                                     int64_t state,
+                                     uint64_t doubts);
+unhang_status unhang_recorder_doubt(const struct unhang_recorder *recorder, uint64_t doubts);
+void unhang_recorder_free(struct unhang_recorder *recorder);
 void unhang_keep_until_exit(const void *address);
 void unhang_set_rendezvous_poll(unhang_context_fn poll, void *context);
 unhang_status unhang_section_server_new(const char *network_interface,

@@ -9,6 +9,8 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("unhang supports Linux only");
 
+#[doc(hidden)]
+pub mod calls;
 #[allow(unsafe_code)]
 mod capi;
 mod cli;

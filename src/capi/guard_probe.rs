@@ -1,15 +1,24 @@
 //! What the collective engine tells the guard about this rank.
 
+use std::collections::HashSet;
 use std::ffi::{c_char, c_void};
 
 use super::boundary::call;
+use super::engine_call::{self, unhang_call};
 use super::pointers::{self, SizedStruct};
 use super::status::{UNHANG_UNKNOWN, unhang_status};
+use crate::calls::{self, Call, CallState, GroupRecord, Progress};
 use crate::guard::{self, Group, Probe, Sample};
-use crate::{Error, Result};
+use crate::{Error, Result, text};
 
 /// cbindgen:ignore
 const NAME_LIMIT: usize = 64;
+/// cbindgen:ignore
+const MEMBER_LIMIT: usize = 1 << 24;
+/// cbindgen:ignore
+const CALL_LIMIT: usize = 256;
+/// cbindgen:ignore
+const SITE_LIMIT: usize = 256;
 
 /// What the collective engine can tell about this rank. The two counts start as `UNHANG_UNKNOWN`.
 #[repr(C)]
@@ -41,26 +50,131 @@ pub struct unhang_group {
     pub entered: i64,
     /// The number, from 1, of the oldest one that the trainer is blocked on, or 0.
     pub awaited: i64,
+    /// How many members it has. With 0, the fields below are ignored, and unhang cannot tell who
+    /// waits for whom in this group.
+    pub member_count: usize,
+    /// The job's rank of each member, in the group's order. NULL stands for 0, 1, 2 and so on.
+    pub members: *const i32,
+    /// This rank's rank in the group: its index in `members`.
+    pub rank: i64,
+    /// `UNHANG_DOUBT_` flags that hold for all of this rank's calls on it.
+    pub doubts: u64,
+    /// How many `calls` there are, at most 256.
+    pub call_count: usize,
+    /// An array, in any order, of every call that is pending or blocked, and the last few
+    /// collectives. If receives are numbered, it also has the last send to each peer, and the last
+    /// receive from each.
+    pub calls: *const unhang_call,
 }
 
 // SAFETY: `repr(C)`, `size` first, no padding, and valid when zeroed.
 unsafe impl SizedStruct for unhang_group {}
 
+impl unhang_group {
+    /// A copy of the caller's group, which must not be NULL, and its name.
+    pub(super) unsafe fn read(group: *const Self) -> Result<(Self, String)> {
+        // SAFETY: the caller's pointers.
+        unsafe {
+            pointers::handle(group.cast::<usize>(), "group")?;
+            let given = pointers::read_struct(group, "group")?;
+            let name = pointers::text(given.name).ok_or_else(|| pointers::null("group->name"))?;
+            Ok((given, checked(name)?))
+        }
+    }
+
+    /// Its members and its doubts, with no call yet.
+    pub(super) unsafe fn blank_record(&self, name: String) -> Result<GroupRecord> {
+        let count = self.member_count;
+        if count > MEMBER_LIMIT || !(0..count as i64).contains(&self.rank) {
+            return Err(Error::invalid(format!(
+                "group->rank is {} and group->member_count is {count}; give this rank's index among at most {MEMBER_LIMIT} members",
+                self.rank
+            )));
+        }
+        let members = if self.members.is_null() {
+            (0..count as u32).collect()
+        } else {
+            // SAFETY: the caller's array.
+            let given = unsafe { std::slice::from_raw_parts(self.members, count) };
+            let mut seen = HashSet::new();
+            if let Some(bad) = given.iter().find(|&&rank| rank < 0 || !seen.insert(rank)) {
+                return Err(Error::invalid(format!(
+                    "group->members has {bad}; give each member's rank in the job, once"
+                )));
+            }
+            given.iter().map(|&rank| rank as u32).collect()
+        };
+        Ok(GroupRecord {
+            group: calls::Group { name, members },
+            rank: self.rank as u32,
+            progress: Progress {
+                doubts: engine_call::doubts(self.doubts, "group->doubts")?,
+                ..Progress::default()
+            },
+        })
+    }
+
+    /// All that a probe says of it. The counts have been checked.
+    unsafe fn record(&self, name: String) -> Result<GroupRecord> {
+        let (entered, awaited) = (self.entered as u64, self.awaited as u64);
+        if self.call_count > CALL_LIMIT {
+            return Err(Error::invalid(format!(
+                "group->call_count is {}; give at most {CALL_LIMIT}",
+                self.call_count
+            )));
+        }
+        // SAFETY: the caller's pointers.
+        let mut record = unsafe { self.blank_record(name) }?;
+        let listed = &mut record.progress.calls;
+        let mut next = self.calls;
+        for _ in 0..self.call_count {
+            // SAFETY: the caller's array, whose elements are as long as their size says.
+            let (given, site) = unsafe {
+                let given = unhang_call::read(next)?;
+                next = next.byte_add(given.size);
+                (given, pointers::text(given.site))
+            };
+            let mut call = given.entry(self.member_count as u32)?.call(given.number);
+            if call.operation.is_collective() && !(1..=entered).contains(&call.number) {
+                return Err(Error::invalid(format!(
+                    "call->number is {} and group->entered is {entered}; number collectives from 1",
+                    call.number
+                )));
+            }
+            call.site = site.map(|site| text::cut(site, SITE_LIMIT));
+            listed.push(call);
+        }
+        let is_awaited =
+            |call: &&mut Call| call.operation.is_collective() && call.number == awaited;
+        match listed.iter_mut().find(is_awaited) {
+            Some(call) => call.state = CallState::Blocked,
+            None if awaited > 0 => listed.push(Call {
+                number: awaited,
+                state: CallState::Blocked,
+                ..Call::default()
+            }),
+            None => {}
+        }
+        record.progress.entered = entered;
+        Ok(record)
+    }
+}
+
 pub(super) fn sample(wants_groups: bool, hook: impl FnOnce(*mut unhang_probe)) -> Sample {
-    let mut groups = Vec::<Group>::new();
+    let mut sample = Sample::default();
     let mut found = unhang_probe {
         size: size_of::<unhang_probe>(),
         collectives: UNHANG_UNKNOWN.into(),
         waiting_for: UNHANG_UNKNOWN.into(),
         wants_groups: wants_groups.into(),
-        groups: (&raw mut groups).cast(),
+        groups: (&raw mut sample).cast(),
     };
     hook(&mut found);
     let probe = Probe {
         collectives: found.collectives.try_into().ok(),
         waiting_for: found.waiting_for.try_into().ok(),
     };
-    Sample { probe, groups }
+    Sample { probe, ..sample }
 }
 
 fn checked(name: String) -> Result<String> {
@@ -83,18 +197,12 @@ pub unsafe extern "C" fn unhang_probe_add_group(
 ) -> unhang_status {
     call(|| {
         // SAFETY: the caller's pointers. `sample` made the probe, and waits for the hook.
-        let (groups, given, name) = unsafe {
-            let groups = pointers::handle(probe, "probe")?
-                .groups
-                .cast::<Vec<Group>>()
-                .as_mut();
-            let given = pointers::handle(group.cast::<usize>(), "group")
-                .and(pointers::read_struct(group, "group"))?;
-            (groups, given, pointers::text(given.name))
+        let (sample, (given, name)) = unsafe {
+            let sample = pointers::handle(probe, "probe")?.groups.cast::<Sample>();
+            (sample.as_mut(), unhang_group::read(group)?)
         };
-        let groups =
-            groups.ok_or_else(|| Error::invalid("probe is not the one that the hook was given"))?;
-        let name = checked(name.ok_or_else(|| pointers::null("group->name"))?)?;
+        let sample =
+            sample.ok_or_else(|| Error::invalid("probe is not the one that the hook was given"))?;
         let unhang_group {
             entered, awaited, ..
         } = given;
@@ -103,7 +211,11 @@ pub unsafe extern "C" fn unhang_probe_add_group(
                 "group->awaited is {awaited} and group->entered is {entered}; a rank awaits only a collective that it has entered"
             )));
         }
-        groups.push(Group {
+        if given.member_count > 0 {
+            // SAFETY: the caller's pointers.
+            sample.record.push(unsafe { given.record(name.clone()) }?);
+        }
+        sample.groups.push(Group {
             name,
             entered: entered as u64,
             awaited: awaited as u64,

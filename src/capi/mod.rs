@@ -41,6 +41,9 @@ mod guard_options;
 mod guard_probe;
 mod guard_section;
 
+mod engine_call;
+mod recorder;
+
 mod keep;
 mod rendezvous_poll;
 mod section_server;

@@ -76,6 +76,8 @@ pub struct Group {
 pub struct Sample {
     pub probe: Probe,
     pub groups: Vec<Group>,
+    /// The calls on those of the groups that came with their members.
+    pub record: crate::calls::Record,
 }
 
 /// A guard's hooks and limits. What is left unset comes from an `UNHANG_` variable, or the default.

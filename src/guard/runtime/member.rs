@@ -54,7 +54,7 @@ impl Member {
         let from_probe = options.probe.map(|probe| {
             Arc::new(move |_| Sample {
                 probe: probe(),
-                groups: Vec::new(),
+                ..Sample::default()
             }) as _
         });
         let member = Arc::new(Self {

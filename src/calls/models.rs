@@ -1,0 +1,31 @@
+//! A loom model of the recorder: every interleaving of its threads, on the real code.
+
+use loom::sync::Arc;
+use loom::thread;
+
+use super::{CallState, Doubt, Entry, Operation, Recorder};
+
+/// The second call overwrites the first, in its slot and in the history, while it is being read.
+#[test]
+fn loom_recorder_shows_no_half_call() {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(2);
+    builder.check(|| {
+        let entry = |bytes| Entry {
+            operation: Operation::AllReduce,
+            bytes,
+            state: CallState::Blocked,
+            ..Entry::default()
+        };
+        let recorder = Arc::new(Recorder::default());
+        let first = recorder.add(&entry(1));
+        let shared = Arc::clone(&recorder);
+        let reader = thread::spawn(move || shared.read());
+        assert!(recorder.update(first, CallState::Done, Default::default()));
+        recorder.add(&entry(2));
+        let seen = reader.join().unwrap();
+        let calls: Vec<_> = seen.calls.iter().map(|c| (c.number, c.bytes)).collect();
+        let is_whole = calls == [(seen.entered, Some(seen.entered))];
+        assert!(is_whole || seen.doubts.has(Doubt::Incomplete), "{seen:?}");
+    });
+}

@@ -1,0 +1,134 @@
+//! This process's recorders, and the doubts that hold for all of them.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU16, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::{CallState, Doubt, Doubts, Entry, Group, GroupRecord, Record, Recorder, Ticket};
+use crate::os::fork::{Origin, PerProcess};
+use crate::os::thread_id;
+use crate::{Error, Result};
+
+static PROCESS: PerProcess<Process> = PerProcess::new();
+
+#[derive(Default)]
+struct Process {
+    groups: Mutex<Vec<Arc<Listed>>>,
+    /// The first thread that called the engine.
+    caller: AtomicUsize,
+    doubts: AtomicU16,
+}
+
+impl Process {
+    fn groups(&self) -> MutexGuard<'_, Vec<Arc<Listed>>> {
+        self.groups.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[cold]
+    fn meet(&self, thread: usize) {
+        let is_doubted = Doubts(self.doubts.load(Relaxed)).has(Doubt::OtherThread);
+        if !is_doubted && (self.caller.compare_exchange(0, thread, SeqCst, SeqCst)).is_err() {
+            doubt_all(Doubt::OtherThread.into());
+        }
+    }
+}
+
+struct Listed {
+    group: Group,
+    rank: u32,
+    recorder: Recorder,
+}
+
+/// A group's [`Recorder`], which [`recorded`] reads until this is dropped.
+pub struct Registered {
+    listed: Arc<Listed>,
+    size: u32,
+    process: &'static Process,
+    origin: Origin,
+}
+
+impl Registered {
+    /// Starts the record of a group in which this process has the rank `rank`.
+    pub fn new(group: Group, rank: u32) -> Self {
+        let (process, size) = (PROCESS.get(), group.members.count());
+        let listed = Arc::new(Listed {
+            group,
+            rank,
+            recorder: Recorder::default(),
+        });
+        process.groups().push(Arc::clone(&listed));
+        Self {
+            listed,
+            size,
+            process,
+            origin: Origin::current(),
+        }
+    }
+
+    /// How many members the group has.
+    #[inline]
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    #[inline]
+    fn for_this_thread(&self) -> Result<&Recorder> {
+        self.origin.check()?;
+        let thread = thread_id::current();
+        if self.process.caller.load(Relaxed) != thread {
+            self.process.meet(thread);
+        }
+        Ok(&self.listed.recorder)
+    }
+
+    /// See [`Recorder::add`].
+    #[inline]
+    pub fn add(&self, entry: &Entry) -> Result<Ticket> {
+        Ok(self.for_this_thread()?.add(entry))
+    }
+
+    /// See [`Recorder::update`].
+    #[inline]
+    pub fn update(&self, ticket: Ticket, state: CallState, doubts: Doubts) -> Result<()> {
+        match self.for_this_thread()?.update(ticket, state, doubts) {
+            true => Ok(()),
+            false => Err(Error::invalid(
+                "the ticket names no open call of this recorder; end each call once",
+            )),
+        }
+    }
+
+    /// See [`Recorder::doubt`].
+    pub fn doubt(&self, doubts: Doubts) {
+        self.listed.recorder.doubt(doubts);
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        if !self.origin.is_inherited() {
+            (self.process.groups()).retain(|other| !Arc::ptr_eq(other, &self.listed));
+        }
+    }
+}
+
+/// Adds doubts to every group that this process records or will record.
+pub fn doubt_all(doubts: Doubts) {
+    PROCESS.get().doubts.fetch_or(doubts.0, SeqCst);
+}
+
+/// What this process has recorded. It never waits for a thread that records a call.
+pub fn recorded() -> Record {
+    let process = PROCESS.get();
+    let groups = process.groups().clone();
+    let read = groups.iter().map(|listed| {
+        let mut progress = listed.recorder.read();
+        progress.doubts |= Doubts(process.doubts.load(SeqCst));
+        GroupRecord {
+            group: listed.group.clone(),
+            rank: listed.rank,
+            progress,
+        }
+    });
+    read.collect()
+}
