@@ -16,7 +16,8 @@ mod capi;
 mod cli;
 #[allow(unsafe_code)]
 pub mod cuda;
-mod diagnose;
+#[doc(hidden)]
+pub mod diagnose;
 mod env;
 mod error;
 mod file;

@@ -1,7 +1,7 @@
 //! One call to the engine, and the doubts that keep it out of a proof. Plain data.
 
 use std::fmt;
-use std::ops::{BitAnd, BitOr, BitOrAssign};
+use std::ops::{BitAnd, BitOr, BitOrAssign, Not};
 
 use serde::{Deserialize, Serialize};
 
@@ -228,6 +228,13 @@ impl<T: Into<Doubts>> BitAnd<T> for Doubts {
 impl<T: Into<Doubts>> BitOrAssign<T> for Doubts {
     fn bitor_assign(&mut self, other: T) {
         *self = *self | other;
+    }
+}
+
+impl Not for Doubts {
+    type Output = Self;
+    fn not(self) -> Self {
+        Self(!self.0)
     }
 }
 

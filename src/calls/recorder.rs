@@ -232,25 +232,35 @@ impl Recorder {
     }
 
     fn read_unchecked(&self) -> Progress {
-        let open = self.open.iter().filter_map(|(word, stored)| {
+        let mut calls = Vec::new();
+        for (word, stored) in &self.open {
             let status = word.load(Acquire);
-            (status & 3 != 0).then(|| stored.read(status))
-        });
-        let mut calls: Vec<Call> = open.collect();
-        let collectives = self.history.iter().map(|stored| stored.read(0));
-        let last_with_peers = self.counts.iter().map(|(key, count)| {
-            let key = key.load(Acquire);
-            Call {
-                operation: [Operation::Receive, Operation::Send][key as usize & 1],
-                peer: unpack((key >> 1).wrapping_sub(1)),
-                number: count.load(Acquire),
-                ..Call::default()
+            if status & 3 != 0 {
+                calls.push(stored.read(status));
             }
-        });
-        let identity = |call: &Call| (call.operation, call.number, call.peer);
-        for call in collectives.chain(last_with_peers) {
-            if call.number > 0 && calls.iter().all(|open| identity(open) != identity(&call)) {
+        }
+        let open = calls.len();
+        let mut add_unless_open = |call: Call| {
+            let identity = |call: &Call| (call.operation, call.number, call.peer);
+            if calls[..open]
+                .iter()
+                .all(|it| identity(it) != identity(&call))
+            {
                 calls.push(call);
+            }
+        };
+        let entered = self.entered.load(Acquire);
+        for number in (1..=entered).rev().take(SIZES[0]) {
+            add_unless_open(self.history[number as usize % SIZES[0]].read(0));
+        }
+        for (key, count) in &self.counts {
+            if let key @ 2.. = key.load(Acquire) {
+                add_unless_open(Call {
+                    operation: [Operation::Receive, Operation::Send][key as usize & 1],
+                    peer: unpack((key >> 1) - 1),
+                    number: count.load(Acquire),
+                    ..Call::default()
+                });
             }
         }
         let mut doubts = Doubts(self.doubts.load(Acquire) as u16);
@@ -258,7 +268,7 @@ impl Recorder {
             doubts |= Doubt::Incomplete;
         }
         Progress {
-            entered: self.entered.load(Acquire),
+            entered,
             calls,
             doubts,
         }

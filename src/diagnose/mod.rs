@@ -2,7 +2,7 @@
 //! and three forms to show them in.
 //!
 //! Every function is pure. Names stay text in each form. It may import the plain data of `inspect`,
-//! and the lifeline's `RankSet`.
+//! `calls`, and the lifeline's `RankSet`.
 
 mod evidence;
 mod finding;
@@ -13,6 +13,7 @@ mod picture;
 mod status;
 #[cfg(test)]
 mod tests;
+pub mod waits;
 mod words;
 
 pub use evidence::{Absence, Evidence, Silence};
