@@ -18,6 +18,7 @@ set(UNHANG_INCLUDE_DIRS "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/b
 include(cmake/build-library.cmake)
 include(cmake/unhang-target.cmake)
 unhang_import_target("${UNHANG_LIBRARY}" "${UNHANG_INCLUDE_DIRS}" GLOBAL)
+unhang_import_mpi_target("${PROJECT_SOURCE_DIR}/bindings/mpi/unhang_mpi.c" GLOBAL)
 add_dependencies(unhang::unhang unhang_library)
 
 if(UNHANG_INSTALL)

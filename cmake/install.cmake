@@ -13,6 +13,7 @@ endif()
 foreach(folder IN LISTS UNHANG_INCLUDE_DIRS)
   install(DIRECTORY "${folder}/" DESTINATION include FILES_MATCHING PATTERN "*.h" PATTERN "*.hpp")
 endforeach()
+install(FILES bindings/mpi/unhang_mpi.c DESTINATION share/unhang)
 
 # Not in the top of the build tree, where find_package would take them for a prefix's.
 set(unhang_staged "${PROJECT_BINARY_DIR}/to-install")

@@ -12,7 +12,7 @@ use super::{Call, CallState, Doubt, Doubts, Operation, Progress};
 use crate::sync::{AtomicU64, yield_now};
 
 /// How many collectives, open calls and directions to peers are kept.
-const SIZES: [usize; 3] = if cfg!(loom) { [1, 1, 1] } else { [8, 64, 128] };
+const SIZES: [usize; 3] = if cfg!(loom) { [1, 1, 1] } else { [16, 64, 128] };
 const PROBES: usize = 8;
 const TRIES: usize = if cfg!(loom) { 1 } else { 200 };
 /// The slot of a call that found none free.

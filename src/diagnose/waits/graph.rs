@@ -61,7 +61,7 @@ impl<'a> Graph<'a> {
         };
         let entered = mismatches.iter();
         let entered =
-            entered.filter(|it| it.is_open && it.have_all_entered(&view.groups[it.group]));
+            entered.filter(|it| it.is_open && view.groups[it.group].have_all_entered(it.number));
         let mismatched: HashSet<_> = entered.map(|it| (it.group, it.number)).collect();
         let mut sends = HashMap::<_, Vec<_>>::new();
         for &it in view.ranks.iter().flat_map(|rank| &rank.blocked) {

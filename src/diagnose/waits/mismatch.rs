@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::view::{GroupView, View};
+use super::view::View;
 use super::{Finding, Kind};
 use crate::calls::{Call, Doubt, Doubts, Membership, Operation};
 use crate::lifeline::RankSet;
@@ -16,6 +16,8 @@ pub struct Mismatch<'a> {
     pub number: u64,
     /// Some member has been in it all along.
     pub is_open: bool,
+    /// Every member has entered it, and none is in it.
+    pub is_past: bool,
     /// The smallest first.
     sides: Vec<Vec<Made<'a>>>,
 }
@@ -52,6 +54,7 @@ pub fn find<'a>(view: &View<'a>) -> Vec<Mismatch<'a>> {
                 sides: sides(&made)?,
                 group: index,
                 number,
+                is_past: group.have_all_entered(number) && !made.iter().any(|it| it.1.is_open()),
                 is_open: made.iter().any(lasts),
             })
         }));
@@ -78,16 +81,12 @@ fn sides<'a>(made: &[Made<'a>]) -> Option<Vec<Vec<Made<'a>>>> {
 }
 
 impl Mismatch<'_> {
-    pub fn have_all_entered(&self, group: &GroupView) -> bool {
-        (group.said.iter()).all(|said| said.is_some_and(|it| it.progress.entered >= self.number))
-    }
-
     /// The doubts of the group's own members.
     pub fn doubts(&self, view: &View) -> Doubts {
         let group = &view.groups[self.group];
         let ranks = group.members.iter().map(|&rank| &view.ranks[rank as usize]);
         let mut doubts = ranks.map(|rank| rank.doubts).collect::<Doubts>() | group.doubts;
-        if !self.have_all_entered(group) {
+        if !group.have_all_entered(self.number) {
             doubts |= Doubt::NotAllEntered;
         }
         doubts

@@ -36,8 +36,12 @@ pub struct Job {
 /// only a call that is in both counts as a wait. Without it, nothing is proven, and a job that
 /// advances has a finding too.
 pub fn find(job: &Job, now: &Records, before: Option<&Records>) -> Option<Finding> {
-    let view = View::new(job, now, before);
+    let mut view = View::new(job, now, before);
     let mismatches = mismatch::find(&view);
+    // A mismatch that every member got past more likely means that one's record lacks a call.
+    for passed in mismatches.iter().filter(|it| it.is_past) {
+        view.distrust(passed.group);
+    }
     let graph = Graph::new(&view, &mismatches);
 
     let proven = graph.stuck(Rigour::Proof);

@@ -45,6 +45,10 @@ impl GroupView<'_> {
         earlier.is_some_and(|earlier| earlier.progress.calls.contains(call))
     }
 
+    pub fn have_all_entered(&self, number: u64) -> bool {
+        (self.said.iter()).all(|said| said.is_some_and(|it| it.progress.entered >= number))
+    }
+
     fn is_unchanged(&self, member: Membership) -> bool {
         let before = self.before.as_ref();
         let earlier = before.and_then(|said| *said.get(member.rank as usize)?);
@@ -116,6 +120,13 @@ impl<'a> View<'a> {
             rank.is_gone = rank.blocked.is_empty() && job.finished.contains(number);
         }
         Self { groups, ranks }
+    }
+
+    /// Takes the records of a group's members for incomplete.
+    pub fn distrust(&mut self, group: usize) {
+        for &rank in &self.groups[group].members {
+            self.ranks[rank as usize].doubts |= Doubt::Incomplete;
+        }
     }
 
     /// The ranks that are blocked.

@@ -120,6 +120,14 @@ impl<'a> Machine<'a> {
             .all(|((its, code), at)| *its != rank || at.next == code.len() && at.awaited.is_empty())
     }
 
+    /// Whether every member has made this collective, and not all the same one.
+    pub fn is_mismatched(&self, group: usize, number: u64) -> bool {
+        let made = self.collectives[group].iter();
+        let made = made.map(|it| Some(&self.requests[*it.get(number as usize - 1)?].action.entry));
+        let made: Option<Vec<_>> = made.collect();
+        made.is_some_and(|made| made.iter().any(|a| made.iter().any(|b| !agree(a, b))))
+    }
+
     /// How far a rank's threads have come.
     pub fn place(&self, rank: u32) -> Vec<(usize, bool)> {
         let threads = self.program.threads.iter().zip(&self.threads);

@@ -220,6 +220,24 @@ fn a_long_transfer_is_the_engines() {
     assert_eq!((found.kind, found.ranks), (Kind::Engine, RankSet::all(2)));
 }
 
+/// Rank 0's record lacks a barrier, and both are in one long all-reduce.
+#[test]
+fn counts_that_have_slipped_prove_nothing() {
+    let ahead = vec![
+        done(Barrier, 1, None),
+        done(Scan, 2, None),
+        blocked(AllReduce, 3, None),
+    ];
+    let found = seen_twice(world([
+        vec![done(Scan, 1, None), blocked(AllReduce, 2, None)],
+        ahead,
+    ]));
+    assert_eq!(
+        (found.is_proven, found.doubts),
+        (false, Doubt::Incomplete.into())
+    );
+}
+
 #[test]
 fn a_bystander_that_may_give_up_spoils_the_proof() {
     let calls = [

@@ -232,27 +232,24 @@ fn check(seed: u64, tally: &mut BTreeMap<String, u64>) {
             found.as_ref().map(|it| it.summary(|_| None))
         )
     };
+    for (proof, places) in &proofs {
+        let side = &proof.sides[0];
+        let is_true = match proof.kind {
+            Kind::Mismatch => machine.is_mismatched(side.group.parse().unwrap(), side.call.number),
+            _ => (proof.ranks.iter())
+                .all(|it| machine.place(it) == places[it as usize] && !machine.has_finished(it)),
+        };
+        assert!(is_true, "a false proof, {proof:?}, {}", context());
+    }
     if job.finished.covers(size) {
-        assert!(
-            proofs.is_empty(),
-            "a false proof, {proofs:?}, {}",
-            context()
-        );
         assert!(found.is_none(), "{}", context());
-        count(if mirages > 0 {
-            "ended well, though one snapshot alone gave a proof"
-        } else {
-            "ended well"
+        count(match (proofs.len(), mirages) {
+            // Here a call that needs nobody can take for ever, as when each rank is its own root.
+            (1.., _) => "ended, with all ranks held up in a true mismatch",
+            (0, 1..) => "ended well, though one snapshot alone gave a proof",
+            (0, 0) => "ended well",
         });
         return;
-    }
-    for (proof, places) in proofs.iter().filter(|it| it.0.kind == Kind::Deadlock) {
-        let has_moved = |rank: u32| machine.place(rank) != places[rank as usize];
-        assert!(
-            !proof.ranks.iter().any(has_moved),
-            "{proof:?} was broken, {}",
-            context()
-        );
     }
     let is_found = found.as_ref().is_some_and(|it| match it.kind {
         Kind::Absent => it.finished == it.ranks,

@@ -1,0 +1,467 @@
+/* Records a program's MPI calls through the profiling interface, so that unhang can tell who waits
+ * for whom. Compile it into the program, as C or C++, against the program's own mpi.h.
+ *
+ * It makes no collective and sends no message, so it may be in only some ranks. Arguments and
+ * results pass through unchanged. A rank in a call that is not listed here looks as if it were
+ * outside MPI, and whatever could put a count wrong adds a doubt, so neither gives a proof. */
+#include <mpi.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unhang.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Fortran's bindings may call PMPI directly. */
+extern void mpi_init_(MPI_Fint* error) __attribute__((weak));
+
+/* Communicators */
+
+typedef struct {
+  unhang_recorder* recorder;
+  char name[48];
+  int rank;
+  /* How many communicators have been made from it, which is the same on all its members. */
+  unsigned children;
+  /* The communicator itself, and its requests, which may outlive it. */
+  int users;
+} Group;
+
+static Group* world;
+static int group_key = MPI_KEYVAL_INVALID;
+
+static void release(Group* group) {
+  if (__atomic_sub_fetch(&group->users, 1, __ATOMIC_ACQ_REL) > 0) return;
+  unhang_recorder_free(group->recorder);
+  free(group);
+}
+
+static int forget_group(MPI_Comm comm, int key, void* group, void* unused) {
+  (void)comm, (void)key, (void)unused;
+  release((Group*)group);
+  return MPI_SUCCESS;
+}
+
+static Group* new_group(MPI_Comm comm, const char* name, const int32_t* members, int size) {
+  Group* group = (Group*)calloc(1, sizeof *group);
+  if (!group) return NULL;
+  snprintf(group->name, sizeof group->name, "%s", name);
+  PMPI_Comm_rank(comm, &group->rank);
+  group->users = 1;
+  unhang_group described;
+  memset(&described, 0, sizeof described);
+  described.size = sizeof described;
+  described.name = group->name;
+  described.member_count = (size_t)size;
+  described.members = members;
+  described.rank = group->rank;
+  if (unhang_recorder_new(&described, &group->recorder) == UNHANG_OK) return group;
+  free(group);
+  return NULL;
+}
+
+/* NULL for a communicator that has no agreed name, such as an intercommunicator. */
+static Group* group_of(MPI_Comm comm) {
+  if (comm == MPI_COMM_WORLD) return world;
+  if (!world || comm == MPI_COMM_NULL || comm == MPI_COMM_SELF) return NULL;
+  void* group = NULL;
+  int is_found = 0;
+  if (PMPI_Comm_get_attr(comm, group_key, &group, &is_found) == MPI_SUCCESS && is_found) {
+    return (Group*)group;
+  }
+  unhang_recorder_doubt(NULL, UNHANG_DOUBT_INCOMPLETE);
+  return NULL;
+}
+
+static int started(int code) {
+  int size = 0;
+  if (code != MPI_SUCCESS || world) return code;
+  if (mpi_init_) unhang_recorder_doubt(NULL, UNHANG_DOUBT_INCOMPLETE);
+  PMPI_Comm_size(MPI_COMM_WORLD, &size);
+  PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, forget_group, &group_key, NULL);
+  world = new_group(MPI_COMM_WORLD, "world", NULL, size);
+  return code;
+}
+
+/* "world/2@4" is the second communicator made from the world, in the part that rank 4 leads. */
+static void name_child(char* name, size_t capacity, const Group* parent, int leader) {
+  char whole[sizeof parent->name + 24];
+  snprintf(whole, sizeof whole, "%s/%u@%d", parent->name, parent->children, leader);
+  if (strlen(whole) < capacity) {
+    strcpy(name, whole);
+    return;
+  }
+  unsigned long long hash = 14695981039346656037u; /* FNV-1a */
+  for (const char* at = whole; *at; at++) hash = (hash ^ (unsigned char)*at) * 1099511628211u;
+  snprintf(name, capacity, "%016llx", hash);
+}
+
+static void adopt(Group* parent, MPI_Comm comm) {
+  int size = 0;
+  parent->children++;
+  if (comm == MPI_COMM_NULL || PMPI_Comm_size(comm, &size) != MPI_SUCCESS) return;
+  int* ranks = (int*)calloc((size_t)size, 2 * sizeof(int));
+  if (!ranks) return;
+  int* members = ranks + size;
+  for (int rank = 0; rank < size; rank++) ranks[rank] = rank;
+  MPI_Group own, all;
+  PMPI_Comm_group(comm, &own);
+  PMPI_Comm_group(MPI_COMM_WORLD, &all);
+  PMPI_Group_translate_ranks(own, size, ranks, all, members);
+  PMPI_Group_free(&own);
+  PMPI_Group_free(&all);
+  char name[sizeof parent->name];
+  name_child(name, sizeof name, parent, members[0]);
+  Group* group = new_group(comm, name, members, size);
+  if (group) PMPI_Comm_set_attr(comm, group_key, group);
+  free(ranks);
+}
+
+/* Calls */
+
+/* A call that is being made. With no group, it is not recorded. */
+typedef struct {
+  Group* group;
+  unhang_call call;
+} Call;
+
+typedef struct {
+  Group* group;
+  uint64_t ticket, doubts;
+  int is_receive;
+} Posted;
+
+static inline Call plain(MPI_Comm comm, int64_t operation) {
+  Call made;
+  memset(&made, 0, sizeof made);
+  made.group = group_of(comm);
+  made.call.size = sizeof made.call;
+  made.call.operation = operation;
+  return made;
+}
+
+static inline Call message(MPI_Comm comm, int64_t operation, int peer, int tag) {
+  Call made = plain(comm, operation);
+  if (peer == MPI_PROC_NULL) made.group = NULL;
+  made.call.peer = peer == MPI_ANY_SOURCE ? UNHANG_UNKNOWN : peer;
+  made.call.tag = tag == MPI_ANY_TAG ? UNHANG_UNKNOWN : tag;
+  return made;
+}
+
+/* A collective whose sizes differ by rank, so that some may have nothing to wait for. */
+static inline Call ragged(MPI_Comm comm, int64_t operation, int root) {
+  Call made = plain(comm, operation);
+  made.call.peer = root;
+  made.call.doubts = UNHANG_DOUBT_MAY_NOT_WAIT;
+  return made;
+}
+
+/* Only type signatures have to match. Bytes, pairs and derived types can share one with another
+ * type, so they have no name here, and are compared by size alone. */
+static inline const char* type_name(MPI_Datatype type, MPI_Count size) {
+  if (type == MPI_FLOAT) return "float32";
+  if (type == MPI_DOUBLE) return "float64";
+  if (type == MPI_INT || type == MPI_INT32_T) return "int32";
+  if (type == MPI_LONG || type == MPI_LONG_LONG || type == MPI_INT64_T) {
+    return size == 8 ? "int64" : "int32";
+  }
+  return "";
+}
+
+/* A collective in which each rank's part is `count` of `type`. */
+static inline Call sized(MPI_Comm comm, int64_t operation, int root, MPI_Count count,
+                         MPI_Datatype type) {
+  Call made = ragged(comm, operation, root);
+  MPI_Count size = 0;
+  if (!made.group || count <= 0 || type == MPI_DATATYPE_NULL || type == MPI_PACKED) return made;
+  if (PMPI_Type_size_x(type, &size) != MPI_SUCCESS || size <= 0) return made;
+  made.call.doubts = 0;
+  made.call.bytes = (uint64_t)count * (uint64_t)size;
+  strcpy(made.call.datatype, type_name(type, size));
+  return made;
+}
+
+/* A gather or a scatter: the root's count and type mean something only there, and so do the rest's.
+ */
+static inline Call rooted(MPI_Comm comm, int64_t operation, int root, MPI_Count root_count,
+                          MPI_Datatype root_type, MPI_Count count, MPI_Datatype type) {
+  const Group* group = group_of(comm);
+  return group && group->rank == root ? sized(comm, operation, root, root_count, root_type)
+                                      : sized(comm, operation, root, count, type);
+}
+
+static inline Posted post(Call made, int64_t state) {
+  Posted posted = {made.group, 0, made.call.doubts, made.call.operation == UNHANG_OP_RECEIVE};
+  made.call.state = state;
+  if (made.group) unhang_recorder_add(made.group->recorder, &made.call, &posted.ticket);
+  return posted;
+}
+
+static inline void mark(const Posted* posted, int64_t state, uint64_t doubts) {
+  if (!posted->ticket) return;
+  unhang_recorder_update(posted->group->recorder, posted->ticket, state, posted->doubts | doubts);
+}
+
+static inline void doubt(const Group* group, uint64_t doubts) {
+  if (group) unhang_recorder_doubt(group->recorder, doubts);
+}
+
+/* A call that failed may not have been made. */
+static inline int end(Posted posted, int code) {
+  if (code != MPI_SUCCESS) doubt(posted.group, UNHANG_DOUBT_INCOMPLETE);
+  mark(&posted, UNHANG_CALL_DONE, 0);
+  return code;
+}
+
+/* Requests. MPI gives one handle to all that end at once, and gives a handle out again as soon as a
+ * wait has ended it. So a wait takes its entries out of the table, and puts back those left open.
+ */
+
+typedef struct Request {
+  struct Request* next;
+  MPI_Request handle;
+  Posted posted;
+  /* Its place in the array that is being waited for. */
+  int index;
+} Request;
+
+static Request* requests[1024];
+static pthread_mutex_t requests_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static Request** bucket(MPI_Request handle) {
+  return &requests[(uint64_t)(uintptr_t)handle * 0x9e3779b97f4a7c15u >> 54];
+}
+
+static void put(Request* request) {
+  pthread_mutex_lock(&requests_lock);
+  request->next = *bucket(request->handle);
+  *bucket(request->handle) = request;
+  pthread_mutex_unlock(&requests_lock);
+}
+
+static int keep(Posted posted, int code, const MPI_Request* handle) {
+  if (!posted.ticket) return code;
+  Request* request = code == MPI_SUCCESS ? (Request*)malloc(sizeof *request) : NULL;
+  if (!request) {
+    end(posted, MPI_ERR_OTHER);
+    return code;
+  }
+  __atomic_add_fetch(&posted.group->users, 1, __ATOMIC_RELAXED);
+  request->handle = *handle;
+  request->posted = posted;
+  put(request);
+  return code;
+}
+
+static Request* take(int count, const MPI_Request* handles) {
+  Request* taken = NULL;
+  pthread_mutex_lock(&requests_lock);
+  for (int index = 0; handles && index < count; index++) {
+    Request** link = bucket(handles[index]);
+    while (*link && (*link)->handle != handles[index]) link = &(*link)->next;
+    Request* request = *link;
+    if (!request) continue;
+    *link = request->next;
+    request->index = index;
+    request->next = taken;
+    taken = request;
+  }
+  pthread_mutex_unlock(&requests_lock);
+  return taken;
+}
+
+static Request* block(Request* taken, uint64_t doubts) {
+  for (Request* it = taken; it; it = it->next) mark(&it->posted, UNHANG_CALL_BLOCKED, doubts);
+  return taken;
+}
+
+/* A receive that is cancelled or let go of ends without having taken a message. */
+static Request* abandon(Request* taken, int even_a_send) {
+  if (taken && (even_a_send || taken->posted.is_receive)) {
+    doubt(taken->posted.group, UNHANG_DOUBT_UNCOUNTED);
+  }
+  return taken;
+}
+
+static int settle(Request* taken, int code, const MPI_Request* handles) {
+  while (taken) {
+    Request* request = taken;
+    taken = request->next;
+    if (handles[request->index] == MPI_REQUEST_NULL) {
+      end(request->posted, code);
+      release(request->posted.group);
+      free(request);
+    } else {
+      mark(&request->posted, UNHANG_CALL_PENDING, 0);
+      put(request);
+    }
+  }
+  return code;
+}
+
+/* The wrappers. Parameters and arguments come in brackets. */
+
+#define BARE(...) __VA_ARGS__
+
+#define BLOCKING(name, parameters, arguments, call)        \
+  int MPI_##name parameters {                              \
+    const Posted posted = post(call, UNHANG_CALL_BLOCKED); \
+    return end(posted, PMPI_##name arguments);             \
+  }
+
+#define IMMEDIATE(name, parameters, arguments, call)                    \
+  int MPI_##name(BARE parameters, MPI_Request* request) {               \
+    const Posted posted = post(call, UNHANG_CALL_PENDING);              \
+    return keep(posted, PMPI_##name(BARE arguments, request), request); \
+  }
+
+#define BOTH(name, immediate, parameters, arguments, call) \
+  BLOCKING(name, parameters, arguments, call)              \
+  IMMEDIATE(immediate, parameters, arguments, call)
+
+/* It makes a request whose sends are not seen. */
+#define UNCOUNTED(name, parameters, arguments)            \
+  int MPI_##name(BARE parameters, MPI_Request* request) { \
+    doubt(group_of(comm), UNHANG_DOUBT_UNCOUNTED);        \
+    return PMPI_##name(BARE arguments, request);          \
+  }
+
+#define EXCHANGE(name, parameters, arguments)                                                  \
+  int MPI_##name(BARE parameters, MPI_Status* status) {                                        \
+    const Posted out = post(message(comm, UNHANG_OP_SEND, to, stag), UNHANG_CALL_BLOCKED);     \
+    const Posted in = post(message(comm, UNHANG_OP_RECEIVE, from, rtag), UNHANG_CALL_BLOCKED); \
+    return end(out, end(in, PMPI_##name(BARE arguments, status)));                             \
+  }
+
+#define MAKES_GROUP(name, parameters, arguments)                                        \
+  int MPI_##name(MPI_Comm comm, BARE parameters) {                                      \
+    const Posted posted = post(plain(comm, UNHANG_OP_NEW_GROUP), UNHANG_CALL_BLOCKED);  \
+    const int code = end(posted, PMPI_##name(comm, BARE arguments));                    \
+    if (posted.group) adopt(posted.group, code == MPI_SUCCESS ? *made : MPI_COMM_NULL); \
+    return code;                                                                        \
+  }
+
+#define SETTLES(name, parameters, arguments, entries)     \
+  int MPI_##name parameters {                             \
+    Request* const taken = entries;                       \
+    return settle(taken, PMPI_##name arguments, handles); \
+  }
+
+/* clang-format off */
+#define SEND(name, immediate, init, N) \
+  BOTH(name, immediate, (const void* s, N n, MPI_Datatype t, int to, int tag, MPI_Comm comm), \
+       (s, n, t, to, tag, comm), message(comm, UNHANG_OP_SEND, to, tag)) \
+  UNCOUNTED(init, (const void* s, N n, MPI_Datatype t, int to, int tag, MPI_Comm comm), \
+            (s, n, t, to, tag, comm))
+
+#define REDUCTION(name, immediate, N, operation) \
+  BOTH(name, immediate, (const void* s, void* r, N n, MPI_Datatype t, MPI_Op op, MPI_Comm comm), \
+       (s, r, n, t, op, comm), sized(comm, operation, 0, n, t))
+
+#define FROM(N) const void* s, N sn, MPI_Datatype st
+#define INTO(N) void* r, N rn, MPI_Datatype rt
+#define FROM_V(N, D) const void* s, const N sn[], const D sd[], MPI_Datatype st
+#define INTO_V(N, D) void* r, const N rn[], const D rd[], MPI_Datatype rt
+
+#define EXCHANGES(WRAP, name, in_place, N) \
+  WRAP(name, (FROM(N), int to, int stag, INTO(N), int from, int rtag, MPI_Comm comm), \
+       (s, sn, st, to, stag, r, rn, rt, from, rtag, comm)) \
+  WRAP(in_place, (INTO(N), int to, int stag, int from, int rtag, MPI_Comm comm), \
+       (r, rn, rt, to, stag, from, rtag, comm))
+
+/* Every call that has a count of type N and offsets of type D. MPI 4 has each twice, and one rank
+ * may use one form while its peer uses the other. */
+#define COUNTED_CALLS(C, N, D) \
+  SEND(Send##C, Isend##C, Send_init##C, N) \
+  SEND(Bsend##C, Ibsend##C, Bsend_init##C, N) \
+  SEND(Rsend##C, Irsend##C, Rsend_init##C, N) \
+  SEND(Ssend##C, Issend##C, Ssend_init##C, N) \
+  BLOCKING(Recv##C, (INTO(N), int from, int tag, MPI_Comm comm, MPI_Status* status), \
+           (r, rn, rt, from, tag, comm, status), message(comm, UNHANG_OP_RECEIVE, from, tag)) \
+  IMMEDIATE(Irecv##C, (INTO(N), int from, int tag, MPI_Comm comm), \
+            (r, rn, rt, from, tag, comm), message(comm, UNHANG_OP_RECEIVE, from, tag)) \
+  EXCHANGES(EXCHANGE, Sendrecv##C, Sendrecv_replace##C, N) \
+  REDUCTION(Allreduce##C, Iallreduce##C, N, UNHANG_OP_ALL_REDUCE) \
+  REDUCTION(Reduce_scatter_block##C, Ireduce_scatter_block##C, N, UNHANG_OP_REDUCE_SCATTER) \
+  REDUCTION(Scan##C, Iscan##C, N, UNHANG_OP_SCAN) \
+  REDUCTION(Exscan##C, Iexscan##C, N, UNHANG_OP_SCAN) \
+  BOTH(Reduce##C, Ireduce##C, \
+       (const void* s, INTO(N), MPI_Op op, int root, MPI_Comm comm), \
+       (s, r, rn, rt, op, root, comm), sized(comm, UNHANG_OP_REDUCE, root, rn, rt)) \
+  BOTH(Reduce_scatter##C, Ireduce_scatter##C, \
+       (const void* s, void* r, const N rn[], MPI_Datatype t, MPI_Op op, MPI_Comm comm), \
+       (s, r, rn, t, op, comm), ragged(comm, UNHANG_OP_REDUCE_SCATTER, 0)) \
+  BOTH(Bcast##C, Ibcast##C, (INTO(N), int root, MPI_Comm comm), \
+       (r, rn, rt, root, comm), sized(comm, UNHANG_OP_BROADCAST, root, rn, rt)) \
+  BOTH(Gather##C, Igather##C, (FROM(N), INTO(N), int root, MPI_Comm comm), \
+       (s, sn, st, r, rn, rt, root, comm), rooted(comm, UNHANG_OP_GATHER, root, rn, rt, sn, st)) \
+  BOTH(Scatter##C, Iscatter##C, (FROM(N), INTO(N), int root, MPI_Comm comm), \
+       (s, sn, st, r, rn, rt, root, comm), rooted(comm, UNHANG_OP_SCATTER, root, sn, st, rn, rt)) \
+  BOTH(Allgather##C, Iallgather##C, (FROM(N), INTO(N), MPI_Comm comm), \
+       (s, sn, st, r, rn, rt, comm), sized(comm, UNHANG_OP_ALL_GATHER, 0, rn, rt)) \
+  BOTH(Alltoall##C, Ialltoall##C, (FROM(N), INTO(N), MPI_Comm comm), \
+       (s, sn, st, r, rn, rt, comm), sized(comm, UNHANG_OP_ALL_TO_ALL, 0, rn, rt)) \
+  BOTH(Gatherv##C, Igatherv##C, (FROM(N), INTO_V(N, D), int root, MPI_Comm comm), \
+       (s, sn, st, r, rn, rd, rt, root, comm), ragged(comm, UNHANG_OP_GATHER, root)) \
+  BOTH(Scatterv##C, Iscatterv##C, (FROM_V(N, D), INTO(N), int root, MPI_Comm comm), \
+       (s, sn, sd, st, r, rn, rt, root, comm), ragged(comm, UNHANG_OP_SCATTER, root)) \
+  BOTH(Allgatherv##C, Iallgatherv##C, (FROM(N), INTO_V(N, D), MPI_Comm comm), \
+       (s, sn, st, r, rn, rd, rt, comm), ragged(comm, UNHANG_OP_ALL_GATHER, 0)) \
+  BOTH(Alltoallv##C, Ialltoallv##C, (FROM_V(N, D), INTO_V(N, D), MPI_Comm comm), \
+       (s, sn, sd, st, r, rn, rd, rt, comm), ragged(comm, UNHANG_OP_ALL_TO_ALL, 0)) \
+  BOTH(Alltoallw##C, Ialltoallw##C, \
+       (const void* s, const N sn[], const D sd[], const MPI_Datatype st[], \
+        void* r, const N rn[], const D rd[], const MPI_Datatype rt[], MPI_Comm comm), \
+       (s, sn, sd, st, r, rn, rd, rt, comm), ragged(comm, UNHANG_OP_ALL_TO_ALL, 0))
+
+COUNTED_CALLS(, int, int)
+#if MPI_VERSION >= 4
+COUNTED_CALLS(_c, MPI_Count, MPI_Aint)
+EXCHANGES(UNCOUNTED, Isendrecv, Isendrecv_replace, int)
+EXCHANGES(UNCOUNTED, Isendrecv_c, Isendrecv_replace_c, MPI_Count)
+#endif
+
+BOTH(Barrier, Ibarrier, (MPI_Comm comm), (comm), plain(comm, UNHANG_OP_BARRIER))
+BLOCKING(Finalize, (void), (), plain(MPI_COMM_WORLD, UNHANG_OP_FINALIZE))
+
+MAKES_GROUP(Comm_dup, (MPI_Comm* made), (made))
+MAKES_GROUP(Comm_dup_with_info, (MPI_Info info, MPI_Comm* made), (info, made))
+MAKES_GROUP(Comm_create, (MPI_Group group, MPI_Comm* made), (group, made))
+MAKES_GROUP(Comm_split, (int color, int key, MPI_Comm* made), (color, key, made))
+MAKES_GROUP(Comm_split_type, (int type, int key, MPI_Info info, MPI_Comm* made),
+            (type, key, info, made))
+MAKES_GROUP(Cart_create, (int n, const int dims[], const int wraps[], int reorder, MPI_Comm* made),
+            (n, dims, wraps, reorder, made))
+MAKES_GROUP(Cart_sub, (const int kept[], MPI_Comm* made), (kept, made))
+
+SETTLES(Wait, (MPI_Request* handles, MPI_Status* s), (handles, s), block(take(1, handles), 0))
+SETTLES(Waitall, (int n, MPI_Request handles[], MPI_Status s[]), (n, handles, s),
+        block(take(n, handles), 0))
+SETTLES(Waitany, (int n, MPI_Request handles[], int* which, MPI_Status* s), (n, handles, which, s),
+        block(take(n, handles), UNHANG_DOUBT_ANY_REQUEST))
+SETTLES(Waitsome, (int n, MPI_Request handles[], int* count, int which[], MPI_Status s[]),
+        (n, handles, count, which, s), block(take(n, handles), UNHANG_DOUBT_ANY_REQUEST))
+SETTLES(Test, (MPI_Request* handles, int* done, MPI_Status* s), (handles, done, s), take(1, handles))
+SETTLES(Testall, (int n, MPI_Request handles[], int* done, MPI_Status s[]), (n, handles, done, s),
+        take(n, handles))
+SETTLES(Testany, (int n, MPI_Request handles[], int* which, int* done, MPI_Status* s),
+        (n, handles, which, done, s), take(n, handles))
+SETTLES(Testsome, (int n, MPI_Request handles[], int* count, int which[], MPI_Status s[]),
+        (n, handles, count, which, s), take(n, handles))
+SETTLES(Cancel, (MPI_Request* handles), (handles), abandon(take(1, handles), 1))
+SETTLES(Request_free, (MPI_Request* handles), (handles), abandon(take(1, handles), 0))
+/* clang-format on */
+
+int MPI_Init(int* argc, char*** argv) { return started(PMPI_Init(argc, argv)); }
+
+int MPI_Init_thread(int* argc, char*** argv, int required, int* provided) {
+  return started(PMPI_Init_thread(argc, argv, required, provided));
+}
+
+#ifdef __cplusplus
+}
+#endif
