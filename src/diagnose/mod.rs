@@ -10,6 +10,7 @@ mod fold;
 mod item;
 mod json;
 mod picture;
+pub mod slow;
 mod status;
 #[cfg(test)]
 mod tests;
