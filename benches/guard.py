@@ -17,6 +17,7 @@ COSTS = [
     ("Idle guard: threads", "threads"),
     ("Idle guard: memory, but for shared code", "KiB"),
     ("Idle guard: CPU", "% of a core"),
+    ("An engine call recorded from C, its start and its end", "ns"),
 ]
 
 

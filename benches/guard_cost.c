@@ -1,5 +1,5 @@
-/* One rank's cost of a guard: guard_cost STEPS IDLE_SECONDS prints ns a step, threads, KiB and %
- * CPU. */
+/* One rank's cost of a guard: guard_cost STEPS IDLE_SECONDS prints ns a step, threads, KiB, %
+ * CPU and ns a recorded call. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,6 +24,26 @@ static long status_field(const char* name) {
   return value;
 }
 
+static double recorded_call_ns(long calls) {
+  const unhang_group group = {.size = sizeof group, .name = "world", .member_count = 4};
+  const unhang_call call = {.size = sizeof call,
+                            .operation = UNHANG_OP_ALL_REDUCE,
+                            .state = UNHANG_CALL_BLOCKED,
+                            .bytes = 8,
+                            .datatype = "float64"};
+  unhang_recorder* recorder;
+  if (unhang_recorder_new(&group, &recorder)) exit(1);
+  const double start = seconds(CLOCK_THREAD_CPUTIME_ID);
+  for (long made = 0; made < calls; made++) {
+    uint64_t ticket;
+    if (unhang_recorder_add(recorder, &call, &ticket)) exit(1);
+    if (unhang_recorder_update(recorder, ticket, UNHANG_CALL_DONE, 0)) exit(1);
+  }
+  const double each = (seconds(CLOCK_THREAD_CPUTIME_ID) - start) / calls * 1e9;
+  unhang_recorder_free(recorder);
+  return each;
+}
+
 int main(int argc, char** argv) {
   if (argc != 3) return 2;
   const long steps = atol(argv[1]), threads = status_field("Threads:"),
@@ -42,7 +62,8 @@ int main(int argc, char** argv) {
   start = seconds(CLOCK_PROCESS_CPUTIME_ID);
   usleep(idle * 1e6);
   const double share = (seconds(CLOCK_PROCESS_CPUTIME_ID) - start) / idle * 100;
-  printf("%f %ld %ld %f\n", step_ns, status_field("Threads:") - threads,
+  printf("%f %ld %ld %f ", step_ns, status_field("Threads:") - threads,
          status_field("RssAnon:") - memory, share);
+  printf("%f\n", recorded_call_ns(steps));
   return unhang_guard_finish(guard);
 }

@@ -30,7 +30,7 @@ TARGETS = [
     (r"Loader: (cost per batch|first batch)", [(10, "DataLoader$")]),
     (r"Loader: .*, 2 workers, PSS of all", [(2, "DataLoader$")]),
     (r"Loader: .*(JPEG|token).* 2 workers$", [(1, "DataLoader|torchdata|SPDL")]),
-    (r"Guard: step", [(20, None)]),
+    (r"Guard: step|An engine call recorded", [(20, None)]),
     (r"Idle guard: threads", [(2, None)]),
     (r"Idle guard: memory", [(2048, None)]),
     (r"Idle guard: CPU", [(0.1, None)]),

@@ -274,3 +274,37 @@ impl Recorder {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    fn send(peer: u32, state: CallState) -> Entry {
+        Entry {
+            operation: Operation::Send,
+            peer: Some(peer),
+            state,
+            ..Entry::default()
+        }
+    }
+
+    #[test]
+    fn calls_that_do_not_fit_are_doubted() {
+        let recorder = Recorder::default();
+        let tickets = [(); 70].map(|()| recorder.add(&send(1, CallState::Pending)));
+        assert_eq!(recorder.read().doubts, Doubt::Incomplete.into());
+        assert!(
+            tickets
+                .iter()
+                .all(|&it| recorder.update(it, CallState::Done, Doubts::NONE))
+        );
+        let Progress { calls, doubts, .. } = recorder.read();
+        assert_eq!(
+            (calls, doubts),
+            (vec![send(1, CallState::Done).call(70)], Doubts::NONE)
+        );
+
+        (0..200).for_each(|peer| _ = recorder.add(&send(peer, CallState::Done)));
+        assert_eq!(recorder.read().doubts, Doubt::Uncounted.into());
+    }
+}

@@ -237,3 +237,92 @@ pub unsafe extern "C" fn unhang_leave_group(name: *const c_char) -> unhang_statu
         Ok(())
     })
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::super::engine_call::{UNHANG_OP_ALL_REDUCE, UNHANG_OP_SEND};
+    use super::super::status::{UNHANG_INVALID, UNHANG_OK};
+    use super::*;
+    use crate::calls::Operation;
+
+    fn list(awaited: i64, calls: &[(i64, u64)]) -> (unhang_status, Sample) {
+        let members = [6, 4, 2];
+        let call = |&(operation, number)| unhang_call {
+            size: size_of::<unhang_call>(),
+            operation,
+            number,
+            peer: 2,
+            site: c"train.py:9".as_ptr(),
+            // SAFETY: valid when zeroed.
+            ..unsafe { std::mem::zeroed() }
+        };
+        let calls: Vec<_> = calls.iter().map(call).collect();
+        let group = unhang_group {
+            size: size_of::<unhang_group>(),
+            name: c"tensor".as_ptr(),
+            entered: 7,
+            awaited,
+            member_count: members.len(),
+            members: members.as_ptr(),
+            rank: 1,
+            doubts: 0,
+            call_count: calls.len(),
+            calls: calls.as_ptr(),
+        };
+        let mut status = UNHANG_OK;
+        // SAFETY: the hook's probe, and a group that outlives the call.
+        let found = sample(true, |probe| {
+            status = unsafe { unhang_probe_add_group(probe, &group) }
+        });
+        (status, found)
+    }
+
+    #[test]
+    fn a_probe_fills_the_record_and_is_blocked_in_what_it_awaits() {
+        let calls = [(UNHANG_OP_ALL_REDUCE, 7), (UNHANG_OP_SEND, 7)];
+        let (status, found) = list(7, &calls);
+        let [
+            GroupRecord {
+                group,
+                rank: 1,
+                progress,
+            },
+        ] = &found.record[..]
+        else {
+            panic!("{status}: {:?}", found.record);
+        };
+        assert!(
+            group.members.iter().eq([6, 4, 2]) && progress.entered == 7 && found.groups.len() == 1
+        );
+        let listed = progress
+            .calls
+            .iter()
+            .map(|it| (it.operation, it.peer, it.state, it.site.as_deref()));
+        assert!(listed.eq([
+            (
+                Operation::AllReduce,
+                None,
+                CallState::Blocked,
+                Some("train.py:9")
+            ),
+            (
+                Operation::Send,
+                Some(2),
+                CallState::Done,
+                Some("train.py:9")
+            ),
+        ]));
+
+        let unlisted = list(6, &calls).1.record[0].progress.calls[2].clone();
+        assert_eq!(
+            (unlisted.operation, unlisted.number, unlisted.state),
+            (Operation::Other, 6, CallState::Blocked)
+        );
+    }
+
+    #[test]
+    fn a_collective_that_was_not_entered_is_refused_with_its_group() {
+        let (status, found) = list(0, &[(UNHANG_OP_ALL_REDUCE, 8)]);
+        assert!(status == UNHANG_INVALID && found.record.is_empty() && found.groups.is_empty());
+    }
+}
