@@ -139,10 +139,11 @@ impl Recorder {
     /// Adds a call. Unless it is done already, the ticket must be brought to [`CallState::Done`].
     #[inline]
     pub fn add(&self, entry: &Entry) -> Ticket {
+        let lock = |version: u64| (version & 1 == 0).then_some(version + 1);
         let version = loop {
-            match self.version.fetch_or(1, Acquire) & 1 {
-                0 => break self.version.load(Relaxed) + 1,
-                _ => yield_now(),
+            match self.version.fetch_update(Acquire, Relaxed, lock) {
+                Ok(version) => break version + 2,
+                Err(_) => yield_now(),
             }
         };
         let number = if entry.operation.is_collective() {

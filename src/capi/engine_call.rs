@@ -125,13 +125,15 @@ pub struct unhang_call {
 // SAFETY: `repr(C)`, `size` first, no padding, and valid when zeroed.
 unsafe impl SizedStruct for unhang_call {}
 
-#[inline]
+/// cbindgen:ignore
+const KNOWN_DOUBTS: u64 = (UNHANG_DOUBT_UNCOUNTED << 1) - 1;
+
+#[inline(always)]
 pub(super) fn doubts(given: u64, name: &str) -> Result<Doubts> {
-    let known = (UNHANG_DOUBT_UNCOUNTED << 1) - 1;
-    if given > known {
-        pointers::flags(given, known, name)?;
+    match given {
+        0..=KNOWN_DOUBTS => Ok(Doubts(given as u16)),
+        _ => Err(unknown(name, given as i64, "UNHANG_DOUBT_")),
     }
-    Ok(Doubts(given as u16))
 }
 
 #[inline]
@@ -141,9 +143,7 @@ pub(super) fn state(given: i64, name: &str) -> Result<CallState> {
 
 #[cold]
 fn unknown(name: &str, given: i64, prefix: &str) -> Error {
-    Error::invalid(format!(
-        "{name} is {given}; pass one of the {prefix} constants"
-    ))
+    Error::invalid(format!("{name} is {given}; use the {prefix} constants"))
 }
 
 #[cold]
@@ -154,20 +154,27 @@ fn no_member(peer: i32, members: u32) -> Error {
 }
 
 impl unhang_call {
-    /// A copy of the caller's call, which must not be NULL.
-    #[inline]
-    pub(super) unsafe fn read(call: *const Self) -> Result<Self> {
+    /// Runs `body` on the caller's call, which must not be NULL. A copy would cost more than all the
+    /// rest of recording it, so only a struct of another release is copied.
+    #[inline(always)]
+    pub(super) unsafe fn with<T>(
+        call: *const Self,
+        body: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
+        let copy;
         // SAFETY: NULL, or a struct that is as long as its size says.
-        unsafe {
-            match *pointers::handle(call.cast::<usize>(), "call")? == size_of::<Self>() {
-                true => Ok(call.read()),
-                false => pointers::read_struct(call, "call"),
+        body(unsafe {
+            if *pointers::handle(call.cast::<usize>(), "call")? == size_of::<Self>() {
+                &*call
+            } else {
+                copy = pointers::read_struct(call, "call")?;
+                &copy
             }
-        }
+        })
     }
 
     /// The call, checked, for a group of `members` ranks.
-    #[inline]
+    #[inline(always)]
     pub(super) fn entry(&self, members: u32) -> Result<Entry> {
         let operation = Operation::from_code(self.operation as u64)
             .ok_or_else(|| unknown("call->operation", self.operation, "UNHANG_OP_"))?;

@@ -130,7 +130,7 @@ impl unhang_group {
         for _ in 0..self.call_count {
             // SAFETY: the caller's array, whose elements are as long as their size says.
             let (given, site) = unsafe {
-                let given = unhang_call::read(next)?;
+                let given = unhang_call::with(next, |call| Ok(*call))?;
                 next = next.byte_add(given.size);
                 (given, pointers::text(given.site))
             };

@@ -62,11 +62,11 @@ pub unsafe extern "C" fn unhang_recorder_add(
         let recorder = unsafe { pointers::handle(recorder, "recorder") }?;
         let add = || {
             // SAFETY: the caller's pointers.
-            let (ticket, given) = unsafe {
+            unsafe {
                 let ticket = pointers::out(ticket, "ticket")?.write(0);
-                (ticket, unhang_call::read(call)?)
-            };
-            *ticket = recorder.0.add(&given.entry(recorder.0.size())?)?.0;
+                let entry = unhang_call::with(call, |call| call.entry(recorder.0.size()))?;
+                *ticket = recorder.0.add(&entry)?.0;
+            }
             Ok(())
         };
         recorder.or_incomplete(add())

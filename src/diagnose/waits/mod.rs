@@ -14,21 +14,12 @@ mod view;
 mod wait;
 
 pub use finding::{Finding, Kind, Side};
+pub use view::Job;
 
 use crate::calls::{Doubt, Doubts, Records};
-use crate::lifeline::RankSet;
 use graph::{Graph, Rigour};
 use mismatch::Mismatch;
 use view::View;
-
-/// What the records do not say. A rank that is silent, or has no record, is simply not in them.
-#[derive(Clone, Debug, Default)]
-pub struct Job {
-    /// How many ranks it has.
-    pub world_size: u32,
-    /// The ranks that will make no new call.
-    pub finished: RankSet,
-}
 
 /// What keeps the ranks waiting, or `None` if none waits.
 ///

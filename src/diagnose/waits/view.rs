@@ -1,8 +1,17 @@
 //! Two snapshots, indexed by group and by rank: which calls have lasted, and each rank's doubts.
 
-use super::{Job, Side};
+use super::Side;
 use crate::calls::{Call, CallState, Doubt, Doubts, Group, Membership, Operation, Records};
 use crate::lifeline::RankSet;
+
+/// What the records do not say. A rank that is silent, or has no record, is simply not in them.
+#[derive(Clone, Debug, Default)]
+pub struct Job {
+    /// How many ranks it has.
+    pub world_size: u32,
+    /// The ranks that will make no new call.
+    pub finished: RankSet,
+}
 
 pub struct GroupView<'a> {
     pub group: &'a Group,

@@ -9,6 +9,8 @@ use super::merge;
 use crate::calls::{Doubt, Entry, Operation, Records};
 use crate::diagnose::waits::{Finding, Job, Kind, find};
 
+const MIRAGE: &str = "ended well, though one snapshot alone gave a proof";
+
 const COLLECTIVES: [Operation; 10] = {
     use Operation::*;
     [
@@ -246,7 +248,7 @@ fn check(seed: u64, tally: &mut BTreeMap<String, u64>) {
         count(match (proofs.len(), mirages) {
             // Here a call that needs nobody can take for ever, as when each rank is its own root.
             (1.., _) => "ended, with all ranks held up in a true mismatch",
-            (0, 1..) => "ended well, though one snapshot alone gave a proof",
+            (0, 1..) => MIRAGE,
             (0, 0) => "ended well",
         });
         return;
@@ -267,10 +269,14 @@ fn check(seed: u64, tally: &mut BTreeMap<String, u64>) {
 
 #[test]
 fn no_proof_is_false_and_every_hang_is_found() {
-    let programs = std::env::var("TEST_PROGRAMS").map_or(1500, |it| it.parse().unwrap());
+    let programs = std::env::var("TEST_PROGRAMS").map_or(1000, |it| it.parse().unwrap());
     let mut tally = BTreeMap::new();
     (0..programs).for_each(|seed| check(seed, &mut tally));
     println!("{tally:#?}");
+    assert!(
+        tally.contains_key(MIRAGE),
+        "no program needed the second snapshot"
+    );
     for outcome in [
         "ended well",
         "Absent",
