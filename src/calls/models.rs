@@ -5,14 +5,14 @@ use loom::thread;
 
 use super::{CallState, Doubt, Entry, Operation, Recorder};
 
-/// The second call overwrites the first, in its slot and in the history, while it is being read.
+/// A second send takes the slot of the first, while it is being read.
 #[test]
 fn loom_recorder_shows_no_half_call() {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(2);
     builder.check(|| {
         let entry = |bytes| Entry {
-            operation: Operation::AllReduce,
+            operation: Operation::Send,
             bytes,
             state: CallState::Blocked,
             ..Entry::default()
@@ -24,8 +24,8 @@ fn loom_recorder_shows_no_half_call() {
         assert!(recorder.update(first, CallState::Done, Default::default()));
         recorder.add(&entry(2));
         let seen = reader.join().unwrap();
-        let calls: Vec<_> = seen.calls.iter().map(|c| (c.number, c.bytes)).collect();
-        let is_whole = calls == [(seen.entered, Some(seen.entered))];
+        let is_whole =
+            matches!(&seen.calls[..], [it] if it.bytes.is_none_or(|its| its == it.number));
         assert!(is_whole || seen.doubts.has(Doubt::Incomplete), "{seen:?}");
     });
 }

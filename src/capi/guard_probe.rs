@@ -270,8 +270,8 @@ mod tests {
             calls: calls.as_ptr(),
         };
         let mut status = UNHANG_OK;
-        // SAFETY: the hook's probe, and a group that outlives the call.
         let found = sample(true, |probe| {
+            // SAFETY: the hook's probe, and a group that outlives the call.
             status = unsafe { unhang_probe_add_group(probe, &group) }
         });
         (status, found)
