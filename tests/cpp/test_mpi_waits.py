@@ -12,6 +12,9 @@ from mpi_support import BANNERS, ENV, find_mpi
 from native_support import BUILD, STRICT, cmake, prefix
 from support import ROOT, clean_env, kill_tree, run_ok, wait_until
 
+# The first test of each MPI also builds the crate and the program.
+pytestmark = pytest.mark.timeout(600)
+
 HERE = Path(__file__).parent
 CYCLE = r"Deadlock \[ranks 0-3\] the waits form a cycle: "
 
