@@ -927,6 +927,11 @@ typedef struct unhang_ask_options {
    * has just entered poll or nanosleep may return early.
    */
   int64_t native;
+  /**
+   * From 1,000 to 600,000: sample every rank for this long, to find a slow one. 0 does not. The
+   * caller's own job can be sampled only from another thread than the main one.
+   */
+  int64_t sample_ms;
 } unhang_ask_options;
 
 /**
@@ -1369,6 +1374,11 @@ typedef struct unhang_call {
    * For a probe only: where the program made the call, such as "train.py:93", or NULL.
    */
   const char *site;
+  /**
+   * For a recorder only: the address that the call returns to, as `__builtin_return_address(0)`
+   * gives it in a wrapper, or NULL. It gives the line of a rank that spins in the engine.
+   */
+  const void *return_address;
 } unhang_call;
 
 /**
@@ -1843,7 +1853,7 @@ void unhang_map_free(struct unhang_map *map);
  *
  * It waits a few seconds for a rank that does not answer, which is no error. Free `*out` with
  * `unhang_answer_free`. Returns `UNHANG_OK`, `UNHANG_UNAVAILABLE` if `pid` has no job that can be
- * asked, or `UNHANG_INVALID` if it has several.
+ * asked, or `UNHANG_INVALID` if it has several or an option is wrong.
  */
 unhang_status unhang_ask(const struct unhang_ask_options *options, struct unhang_answer **out);
 

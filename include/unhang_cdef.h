@@ -194,6 +194,7 @@ typedef struct unhang_ask_options {
   size_t size;
   int64_t pid;
   int64_t native;
+  int64_t sample_ms;
 } unhang_ask_options;
 typedef struct unhang_rank_info {
   size_t size;
@@ -305,6 +306,7 @@ typedef struct unhang_call {
   uint64_t doubts;
   uint64_t number;
   const char *site;
+  const void *return_address;
 } unhang_call;
 typedef struct unhang_group {
   size_t size;

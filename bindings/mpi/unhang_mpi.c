@@ -194,9 +194,12 @@ static inline Call rooted(MPI_Comm comm, int64_t operation, int root, MPI_Count 
                                       : sized(comm, operation, root, count, type);
 }
 
-static inline Posted post(Call made, int64_t state) {
+#define POST(made, state) post(made, state, __builtin_return_address(0))
+
+static inline Posted post(Call made, int64_t state, const void* return_address) {
   Posted posted = {made.group, 0, made.call.doubts, made.call.operation == UNHANG_OP_RECEIVE};
   made.call.state = state;
+  made.call.return_address = return_address;
   if (made.group) unhang_recorder_add(made.group->recorder, &made.call, &posted.ticket);
   return posted;
 }
@@ -309,13 +312,13 @@ static int settle(Request* taken, int code, const MPI_Request* handles) {
 
 #define BLOCKING(name, parameters, arguments, call)        \
   int MPI_##name parameters {                              \
-    const Posted posted = post(call, UNHANG_CALL_BLOCKED); \
+    const Posted posted = POST(call, UNHANG_CALL_BLOCKED); \
     return end(posted, PMPI_##name arguments);             \
   }
 
 #define IMMEDIATE(name, parameters, arguments, call)                    \
   int MPI_##name(BARE parameters, MPI_Request* request) {               \
-    const Posted posted = post(call, UNHANG_CALL_PENDING);              \
+    const Posted posted = POST(call, UNHANG_CALL_PENDING);              \
     return keep(posted, PMPI_##name(BARE arguments, request), request); \
   }
 
@@ -332,14 +335,14 @@ static int settle(Request* taken, int code, const MPI_Request* handles) {
 
 #define EXCHANGE(name, parameters, arguments)                                                  \
   int MPI_##name(BARE parameters, MPI_Status* status) {                                        \
-    const Posted out = post(message(comm, UNHANG_OP_SEND, to, stag), UNHANG_CALL_BLOCKED);     \
-    const Posted in = post(message(comm, UNHANG_OP_RECEIVE, from, rtag), UNHANG_CALL_BLOCKED); \
+    const Posted out = POST(message(comm, UNHANG_OP_SEND, to, stag), UNHANG_CALL_BLOCKED);     \
+    const Posted in = POST(message(comm, UNHANG_OP_RECEIVE, from, rtag), UNHANG_CALL_BLOCKED); \
     return end(out, end(in, PMPI_##name(BARE arguments, status)));                             \
   }
 
 #define MAKES_GROUP(name, parameters, arguments)                                        \
   int MPI_##name(MPI_Comm comm, BARE parameters) {                                      \
-    const Posted posted = post(plain(comm, UNHANG_OP_NEW_GROUP), UNHANG_CALL_BLOCKED);  \
+    const Posted posted = POST(plain(comm, UNHANG_OP_NEW_GROUP), UNHANG_CALL_BLOCKED);  \
     const int code = end(posted, PMPI_##name(comm, BARE arguments));                    \
     if (posted.group) adopt(posted.group, code == MPI_SUCCESS ? *made : MPI_COMM_NULL); \
     return code;                                                                        \

@@ -117,6 +117,8 @@ pub struct Recorder {
     history: [Stored; SIZES[0]],
     /// A status, and its call.
     open: [(AtomicU64, Stored); SIZES[1]],
+    /// Where the program made each open call, or 0. It is only shown, so it is read with no lock.
+    addresses: [AtomicU64; SIZES[1]],
     /// A hash table from a peer and a direction to the number of calls.
     counts: [(AtomicU64, AtomicU64); SIZES[2]],
 }
@@ -130,6 +132,7 @@ impl Default for Recorder {
             unlisted: AtomicU64::new(0),
             history: Default::default(),
             open: array::from_fn(|_| Default::default()),
+            addresses: array::from_fn(|_| AtomicU64::new(0)),
             counts: array::from_fn(|_| Default::default()),
         }
     }
@@ -209,9 +212,31 @@ impl Recorder {
         is_open
     }
 
+    /// Says where the program made an open call.
+    #[inline]
+    pub fn locate(&self, ticket: Ticket, address: u64) {
+        if let Some(place) = self.addresses.get((ticket.0 & 0xff) as usize)
+            && ticket.0 != 0
+        {
+            place.store(address, Relaxed);
+        }
+    }
+
+    /// Where a call that is blocked was made, or 0 if that was not said.
+    pub fn blocked_at(&self) -> Option<u64> {
+        let is_blocked = |word: &AtomicU64| word.load(Relaxed) & 3 == CallState::Blocked as u64;
+        let slot = self.open.iter().position(|slot| is_blocked(&slot.0))?;
+        Some(self.addresses[slot].load(Relaxed))
+    }
+
     /// Adds doubts for good.
     pub fn doubt(&self, doubts: Doubts) {
         self.doubts.fetch_or(doubts.0.into(), Release);
+    }
+
+    /// How many calls have been added.
+    pub fn total(&self) -> u64 {
+        self.version.load(Relaxed) / 2
     }
 
     /// What has been recorded. If calls come too fast to be read, it has only their count.

@@ -1,7 +1,7 @@
 //! This process's recorders, and the doubts that hold for all of them.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU16, AtomicUsize};
+use std::sync::atomic::{AtomicU16, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::{CallState, Doubt, Doubts, Entry, Group, GroupRecord, Record, Recorder, Ticket};
@@ -17,6 +17,10 @@ struct Process {
     /// The first thread that called the engine.
     caller: AtomicUsize,
     doubts: AtomicU16,
+    /// The calls of the recorders that are gone.
+    retired: AtomicU64,
+    /// What [`total`] last counted.
+    counted: AtomicU64,
 }
 
 impl Process {
@@ -87,6 +91,12 @@ impl Registered {
         Ok(self.for_this_thread()?.add(entry))
     }
 
+    /// See [`Recorder::locate`].
+    #[inline]
+    pub fn locate(&self, ticket: Ticket, address: u64) {
+        self.listed.recorder.locate(ticket, address);
+    }
+
     /// See [`Recorder::update`].
     #[inline]
     pub fn update(&self, ticket: Ticket, state: CallState, doubts: Doubts) -> Result<()> {
@@ -107,7 +117,9 @@ impl Registered {
 impl Drop for Registered {
     fn drop(&mut self) {
         if !self.origin.is_inherited() {
-            (self.process.groups()).retain(|other| !Arc::ptr_eq(other, &self.listed));
+            let mut groups = self.process.groups();
+            groups.retain(|other| !Arc::ptr_eq(other, &self.listed));
+            (self.process.retired).fetch_add(self.listed.recorder.total(), Relaxed);
         }
     }
 }
@@ -115,6 +127,27 @@ impl Drop for Registered {
 /// Adds doubts to every group that this process records or will record.
 pub fn doubt_all(doubts: Doubts) {
     PROCESS.get().doubts.fetch_or(doubts.0, SeqCst);
+}
+
+/// How many calls the recorders have seen, sends and receives too. It only grows, and never waits.
+/// `None` while there is no recorder, and none has seen a call.
+pub fn total() -> Option<u64> {
+    let process = PROCESS.get();
+    let mut has_recorder = false;
+    if let Ok(groups) = process.groups.try_lock() {
+        let live: u64 = groups.iter().map(|it| it.recorder.total()).sum();
+        (process.counted).store(live + process.retired.load(Relaxed), Relaxed);
+        has_recorder = !groups.is_empty();
+    }
+    Some(process.counted.load(Relaxed)).filter(|&count| has_recorder || count > 0)
+}
+
+/// See [`Recorder::blocked_at`]. `None` too if several threads call the engine, as it may be any's.
+pub fn blocked_at() -> Option<u64> {
+    let process = PROCESS.get();
+    let has_one_caller = !Doubts(process.doubts.load(Relaxed)).has(Doubt::OtherThread);
+    let found = (process.groups().iter()).find_map(|it| it.recorder.blocked_at());
+    found.filter(|_| has_one_caller)
 }
 
 /// What this process has recorded. It never waits for a thread that records a call.

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
 
 use super::boundary::{call, call_or};
 use super::pointers::{self, SizedStruct};
@@ -33,6 +34,9 @@ pub struct unhang_ask_options {
     /// 1 adds the native frames of running threads on this host. They are sent a signal, so one that
     /// has just entered poll or nanosleep may return early.
     pub native: i64,
+    /// From 1,000 to 600,000: sample every rank for this long, to find a slow one. 0 does not. The
+    /// caller's own job can be sampled only from another thread than the main one.
+    pub sample_ms: i64,
 }
 
 // SAFETY: it starts with its size, and holds only numbers, with no padding.
@@ -42,7 +46,7 @@ unsafe impl SizedStruct for unhang_ask_options {}
 ///
 /// It waits a few seconds for a rank that does not answer, which is no error. Free `*out` with
 /// `unhang_answer_free`. Returns `UNHANG_OK`, `UNHANG_UNAVAILABLE` if `pid` has no job that can be
-/// asked, or `UNHANG_INVALID` if it has several.
+/// asked, or `UNHANG_INVALID` if it has several or an option is wrong.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_ask(
     options: *const unhang_ask_options,
@@ -64,6 +68,17 @@ pub unsafe extern "C" fn unhang_ask(
             native: match given.native {
                 0 | 1 => given.native == 1,
                 other => return wrong("native", other, "give 0 or 1"),
+            },
+            sample: match u64::try_from(given.sample_ms).map(Duration::from_millis) {
+                Ok(Duration::ZERO) => None,
+                Ok(span) if Options::can_sample(span) => Some(span),
+                _ => {
+                    return wrong(
+                        "sample_ms",
+                        given.sample_ms,
+                        "give from 1000 to 600000, or 0",
+                    );
+                }
             },
         };
         *out = pointers::into_handle(unhang_answer(status::ask(&options)?));

@@ -1,6 +1,6 @@
 //! One call to the collective engine, as a recorder or a probe is told of it.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 
 use super::pointers::{self, SizedStruct};
 use super::status::UNHANG_UNKNOWN;
@@ -120,6 +120,9 @@ pub struct unhang_call {
     pub number: u64,
     /// For a probe only: where the program made the call, such as "train.py:93", or NULL.
     pub site: *const c_char,
+    /// For a recorder only: the address that the call returns to, as `__builtin_return_address(0)`
+    /// gives it in a wrapper, or NULL. It gives the line of a rank that spins in the engine.
+    pub return_address: *const c_void,
 }
 
 // SAFETY: `repr(C)`, `size` first, no padding, and valid when zeroed.

@@ -64,8 +64,11 @@ pub unsafe extern "C" fn unhang_recorder_add(
             // SAFETY: the caller's pointers.
             unsafe {
                 let ticket = pointers::out(ticket, "ticket")?.write(0);
-                let entry = unhang_call::with(call, |call| call.entry(recorder.0.size()))?;
+                let (entry, address) = unhang_call::with(call, |call| {
+                    Ok((call.entry(recorder.0.size())?, call.return_address.addr()))
+                })?;
                 *ticket = recorder.0.add(&entry)?.0;
+                recorder.0.locate(Ticket(*ticket), address as u64);
             }
             Ok(())
         };

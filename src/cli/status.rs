@@ -1,6 +1,7 @@
 //! `unhang status`: its arguments, and where its answer goes.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use lexopt::{Arg, Parser};
 
@@ -9,11 +10,12 @@ use crate::file;
 use crate::status::{self, Options, Target};
 
 const USAGE: &str = "\
-usage: unhang status [--pid PID] [--full] [--native] [--json] [--svg FILE]
+usage: unhang status [--pid PID] [--seconds N] [--full] [--native] [--json] [--svg FILE]
 
 Shows where every rank of your guarded job is, the odd ones first. Type it on any of its hosts.
 
   --pid PID    the job of that rank, or of the ranks under that launcher
+  --seconds N  sample every rank for N seconds, to find a slow one; try 10
   --full       libraries' frames and threads too, with whole paths
   --native     native frames of running threads too, on this host; it sends them a signal
   --json       print JSON, for a script
@@ -38,6 +40,14 @@ fn parse(parser: &mut Parser) -> Result<Option<Arguments>, lexopt::Error> {
                 let pid = text.to_str().and_then(|text| text.parse().ok());
                 let wrong = || format!("--pid is {text:?}; give the number of a process");
                 given.options.target = Target::Pid(pid.filter(|&it| it > 0).ok_or_else(wrong)?);
+            }
+            Arg::Long("seconds") => {
+                let text = parser.value()?;
+                let seconds = text.to_str().and_then(|text| text.parse().ok());
+                let span = seconds.and_then(|it| Duration::try_from_secs_f64(it).ok());
+                let wrong = || format!("--seconds is {text:?}; give a number from 1 to 600");
+                let span = span.filter(|&it| Options::can_sample(it));
+                given.options.sample = Some(span.ok_or_else(wrong)?);
             }
             Arg::Long("full") => given.is_full = true,
             Arg::Long("native") => given.options.native = true,

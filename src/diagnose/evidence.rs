@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::item::{Item, Progress};
-use crate::inspect::Stage;
+use super::item::{Item, Phase, Progress};
+use super::{slow, waits};
+use crate::calls::Records;
+use crate::inspect::{Frame, Stage};
 use crate::lifeline::RankSet;
 
 #[derive(Clone, Debug, Default)]
@@ -16,6 +18,45 @@ pub struct Evidence {
     pub absences: Vec<Absence>,
     /// The ranks that were seen to advance while the job was watched.
     pub advancing: RankSet,
+    /// What the ranks' records of their calls show, if they keep any and were asked for them.
+    pub calls: Option<Calls>,
+    /// What sampling showed, if it was asked for.
+    pub pace: Option<Pace>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pace {
+    /// `None` if the samples are too few to tell.
+    pub found: Option<slow::Finding<Frame>>,
+    /// The ranks that gave none.
+    pub unsampled: RankSet,
+    /// Unless some rank was seen in the engine, level ranks prove nothing.
+    pub has_waits: bool,
+}
+
+impl Pace {
+    pub fn slow(&self) -> Option<&slow::Slow<Frame>> {
+        match self.found.as_ref()? {
+            slow::Finding::Slow(slow) => Some(slow),
+            slow::Finding::Healthy => None,
+        }
+    }
+
+    /// What can be said if no rank is slow.
+    pub fn remark(&self) -> String {
+        match &self.unsampled {
+            _ if self.found.is_none() => "but the samples are too few to compare them".into(),
+            _ if !self.has_waits => "and none was seen to wait in the engine".into(),
+            none if none.is_empty() => "and none is slower than its like".into(),
+            some => format!("but {some} could not be sampled"),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Calls {
+    /// `None` if no rank stayed in a call from one round to the next.
+    pub waits: Option<waits::Finding>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,6 +123,35 @@ impl Evidence {
             _ => None,
         });
         stages.map(|(stage, _)| stage).collect()
+    }
+
+    pub fn records(&self) -> Records {
+        let parts = self.each(|item| match item {
+            Item::Call(part) => Some(part.clone()),
+            _ => None,
+        });
+        parts.map(|(part, ranks)| (part, ranks.clone())).collect()
+    }
+
+    /// Compares its records with those of a round that had ended before this one began.
+    pub fn calls_since(&self, before: &Records) -> Calls {
+        let leaving = self.progress().filter(|it| it.0.phase == Phase::Finished);
+        let left = (self.absences.iter()).filter(|it| it.why == Silence::Finished);
+        let job = waits::Job {
+            world_size: self.world_size,
+            finished: union(leaving.map(|it| it.1).chain(left.map(|it| &it.ranks))),
+        };
+        Calls {
+            waits: waits::find(&job, &self.records(), Some(before)),
+        }
+    }
+
+    pub fn waits(&self) -> Option<&waits::Finding> {
+        self.calls.as_ref()?.waits.as_ref()
+    }
+
+    pub fn has_silent_ranks(&self) -> bool {
+        (self.absences.iter()).any(|it| matches!(it.why, Silence::Silent(_)))
     }
 
     pub fn answered(&self) -> RankSet {

@@ -1,21 +1,34 @@
 //! The conclusion: which ranks to look at, and why. It says only what the evidence shows.
 
 use super::evidence::{Absence, Evidence, Silence, union};
-use super::item::Phase;
+use super::item::{Item, Phase};
+use super::places::{line_in, line_of};
+use super::waits;
 use crate::lifeline::RankSet;
 
+/// What is the matter with a job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
+    /// Its kind.
     pub kind: Kind,
     /// The ranks to look at, never their victims.
     pub ranks: RankSet,
+    /// Whether they can never go on. Only a mismatch or a deadlock is ever proven.
     pub proven: bool,
+    /// One line.
     pub summary: String,
 }
 
+/// The kinds of finding, which docs/finding-a-hang.md explains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub enum Kind {
     Healthy,
+    Absent,
+    Mismatch,
+    Deadlock,
+    Engine,
+    Slow,
     Silent,
     Starting,
     Exiting,
@@ -24,9 +37,15 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// As JSON has it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Healthy => "healthy",
+            Self::Absent => "absent",
+            Self::Mismatch => "mismatch",
+            Self::Deadlock => "deadlock",
+            Self::Engine => "engine",
+            Self::Slow => "slow",
             Self::Silent => "silent",
             Self::Starting => "starting",
             Self::Exiting => "exiting",
@@ -37,10 +56,12 @@ impl Kind {
 }
 
 /// The first rule that applies gives the finding.
-const RULES: [fn(&Evidence) -> Option<Finding>; 5] = [failed, silent, healthy, starting, exiting];
+const RULES: [fn(&Evidence) -> Option<Finding>; 8] = [
+    failed, silent, slow, healthy, starting, exiting, waiting, starved,
+];
 
 impl Finding {
-    pub fn of(evidence: &Evidence) -> Self {
+    pub(super) fn of(evidence: &Evidence) -> Self {
         let found = RULES.iter().find_map(|rule| rule(evidence));
         found.unwrap_or_else(|| unknown(evidence))
     }
@@ -91,8 +112,18 @@ fn silent(evidence: &Evidence) -> Option<Finding> {
     Some(Finding::new(Kind::Silent, ranks, summary))
 }
 
+fn slow(evidence: &Evidence) -> Option<Finding> {
+    let slow = evidence.pace.as_ref()?.slow()?;
+    (evidence.advancing.covers(evidence.world_size))
+        .then(|| Finding::new(Kind::Slow, slow.ranks.clone(), slow.summary(line_in)))
+}
+
 fn healthy(evidence: &Evidence) -> Option<Finding> {
-    let summary = "every rank advances".to_owned();
+    let remark = evidence
+        .pace
+        .as_ref()
+        .map(|it| format!(", {}", it.remark()));
+    let summary = format!("every rank advances{}", remark.unwrap_or_default());
     (evidence.advancing.covers(evidence.world_size))
         .then(|| Finding::new(Kind::Healthy, RankSet::default(), summary))
 }
@@ -111,6 +142,45 @@ fn exiting(evidence: &Evidence) -> Option<Finding> {
     let is_over = (evidence.progress()).all(|(at, _)| at.phase == Phase::Finished)
         && absent(evidence, |why| *why != Silence::Finished).is_none();
     (is_over && !ranks.is_empty()).then(|| Finding::new(Kind::Exiting, ranks, summary))
+}
+
+fn waiting(evidence: &Evidence) -> Option<Finding> {
+    let found = evidence.waits()?;
+    Some(Finding {
+        kind: match found.kind {
+            waits::Kind::Absent => Kind::Absent,
+            waits::Kind::Mismatch => Kind::Mismatch,
+            waits::Kind::Deadlock => Kind::Deadlock,
+            waits::Kind::Engine => Kind::Engine,
+        },
+        ranks: found.ranks.clone(),
+        proven: found.is_proven,
+        summary: found.summary(|rank| line_of(evidence, rank)),
+    })
+}
+
+/// With no word from the engine, the ranks that wait for data are the likely end of all waits.
+fn starved(evidence: &Evidence) -> Option<Finding> {
+    let waiters = || {
+        evidence.each(|item| match item {
+            Item::Threads(_, threads) if threads.is_trainer() => threads.waits_for.as_ref(),
+            _ => None,
+        })
+    };
+    let ranks = union(waiters().map(|(_, ranks)| ranks));
+    let (first, rest) = (ranks.iter().next()?, evidence.answered().without(&ranks));
+    let (stage, _) = waiters().find(|(_, ranks)| ranks.contains(first))?;
+    let at = line_of(evidence, first).map(|line| format!(" at {line}"));
+    let summary = format!(
+        "{} for {} \"{}\"{}, while {} elsewhere",
+        subject(&ranks, "waits", "wait"),
+        stage.kind,
+        stage.name,
+        at.unwrap_or_default(),
+        subject(&rest, "is", "are"),
+    );
+    (evidence.calls.is_none() && evidence.advancing.is_empty() && !rest.is_empty())
+        .then(|| Finding::new(Kind::Absent, ranks, crate::text::one_line(&summary)))
 }
 
 fn unknown(evidence: &Evidence) -> Finding {

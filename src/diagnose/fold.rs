@@ -86,6 +86,14 @@ fn phrase(frame: &Frame, is_full: bool) -> String {
     }
 }
 
+/// Such as "train.py:27 in load".
+pub fn place(frame: &Frame) -> String {
+    match frame.file.as_deref().zip(frame.line) {
+        Some((file, line)) => format!("{}:{line} in {}", file_name(file), frame.function),
+        None => phrase(frame, false),
+    }
+}
+
 /// Whether a person would know this library function as the one that was called.
 fn tells(frame: &Frame, is_under_python: bool) -> bool {
     let name = frame.function.as_str();

@@ -9,12 +9,16 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::fold::file_name;
-use crate::inspect::{self, Gap, Language, Snapshot, Stack, Stage, State, SystemCall};
+use super::slow::Activity;
+use crate::calls::Part;
+use crate::inspect::{self, Frame, Gap, Language, Snapshot, Stack, Stage, State, SystemCall};
 
 /// The one that looks, and one that is so new that it still has its parent's name.
 const OWN_THREADS: [&str; 2] = ["unhang-status", "unhang-guard"];
 /// About the most bytes of stacks that one process sends.
 const STACKS_LIMIT: usize = 256 << 10;
+/// The most lines in a profile. Rarer ones count with no stack.
+const PROFILE_LIMIT: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Item {
@@ -30,6 +34,16 @@ pub enum Item {
     Threads(u64, Threads),
     /// What the answer lacks, and why.
     Gap(String),
+    /// A piece of its record of calls to the engine.
+    Call(Part),
+    /// Milliseconds for which its stacks have been the same, and it has used next to no CPU.
+    Still(u64),
+    /// How many calls its recorders have seen.
+    CallCount(u64),
+    /// Where it made the recorded call that it is blocked in.
+    Site(Frame),
+    /// Its trainer's samples: the hash of a stack, an activity, and how many had both.
+    Profile(Vec<(u64, Activity, u32)>),
 }
 
 /// How far a rank has come.
@@ -98,11 +112,12 @@ impl Threads {
 }
 
 impl Item {
-    /// To two digits, or no two ranks would agree.
     pub fn idle(span: Duration) -> Self {
-        let milliseconds = span.as_millis() as u64;
-        let unit = 10u64.pow(milliseconds.max(1000).ilog10() - 1);
-        Self::Idle(milliseconds / unit * unit)
+        Self::Idle(rough_milliseconds(span))
+    }
+
+    pub fn still(span: Duration) -> Self {
+        Self::Still(rough_milliseconds(span))
     }
 
     /// The script that the main thread runs, or else `executable`.
@@ -121,13 +136,13 @@ impl Item {
         let (mut size, mut left_out) = (0, snapshot.threads_cut);
         for mut thread in snapshot.threads {
             // A thread of unhang's is of interest only in the user's code, as in a hook.
-            let is_ours = thread.is_housekeeping || OWN_THREADS.contains(&thread.name.as_str());
+            let is_ours = is_unhangs(&thread);
             let is_hook = thread.stack.frames.iter().any(|frame| !frame.is_library);
             if (is_ours && !is_hook) || (thread.state == State::Exited && !thread.is_main) {
                 continue;
             }
             let stack = std::mem::take(&mut thread.stack);
-            let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&stack);
+            let hash = hash_of(&stack);
             if let Entry::Vacant(place) = stacks.entry(hash) {
                 if size > STACKS_LIMIT && !thread.holds_gil {
                     left_out += 1;
@@ -153,6 +168,34 @@ impl Item {
             .collect()
     }
 
+    /// A profile of the user's frames, and its stacks. Each sample comes with how often it was seen.
+    pub fn of_samples(samples: impl Iterator<Item = (Vec<Frame>, Activity, u32)>) -> Vec<Self> {
+        let mut alike = BTreeMap::<_, u32>::new();
+        for (mut frames, activity, count) in samples {
+            frames.retain(|frame| !frame.is_library);
+            *alike.entry((frames, activity)).or_default() += count;
+        }
+        let mut alike = Vec::from_iter(alike);
+        alike.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+        let (mut stacks, mut counts) = (BTreeMap::new(), BTreeMap::<_, u32>::new());
+        for (place, ((frames, activity), count)) in alike.into_iter().enumerate() {
+            let stack = Stack {
+                frames: if place < PROFILE_LIMIT {
+                    frames
+                } else {
+                    vec![]
+                },
+                ..Stack::default()
+            };
+            let hash = hash_of(&stack);
+            *counts.entry((hash, activity)).or_default() += count;
+            stacks.insert(hash, stack);
+        }
+        let counts = counts.into_iter().map(|((hash, it), n)| (hash, it, n));
+        let stacks = stacks.into_iter().map(|(hash, it)| Self::Stack(hash, it));
+        stacks.chain([Self::Profile(counts.collect())]).collect()
+    }
+
     pub fn to_bytes(&self) -> Vec<u8> {
         postcard::to_stdvec(self).unwrap_or_default()
     }
@@ -160,6 +203,22 @@ impl Item {
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         postcard::from_bytes(bytes).ok()
     }
+}
+
+fn hash_of(stack: &Stack) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(stack)
+}
+
+/// Whether unhang runs it for itself.
+pub fn is_unhangs(thread: &inspect::Thread) -> bool {
+    thread.is_housekeeping || OWN_THREADS.contains(&thread.name.as_str())
+}
+
+/// To two digits, or no two ranks would agree.
+fn rough_milliseconds(span: Duration) -> u64 {
+    let milliseconds = span.as_millis() as u64;
+    let unit = 10u64.pow(milliseconds.max(1000).ilog10() - 1);
+    milliseconds / unit * unit
 }
 
 fn describe(gap: &Gap) -> String {

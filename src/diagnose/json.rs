@@ -4,7 +4,10 @@ use serde_json::{Value, json};
 
 use super::evidence::Silence;
 use super::item::{Phase, Progress, Threads};
+use super::places::site_of;
+use super::slow::Slow;
 use super::status::{Group, Status};
+use super::waits::Side;
 use super::words;
 use crate::inspect::{Frame, Stage};
 use crate::lifeline::RankSet;
@@ -31,6 +34,8 @@ impl Status {
             json!({"ranks": list(&it.ranks), "kind": kind, "summary": words::absence(&it.why)})
         });
         let gaps = self.gaps();
+        let sides = self.waits().into_iter().flat_map(|it| &it.sides);
+        let doubts = self.waits().into_iter().flat_map(|it| it.doubts.iter());
         let all = json!({
             "version": VERSION,
             "program": self.program(),
@@ -41,6 +46,9 @@ impl Status {
                 "ranks": list(&finding.ranks),
                 "proven": finding.proven,
                 "summary": finding.summary,
+                "sides": Value::from_iter(sides.map(|it| side(it, site_of(evidence, it)))),
+                "doubts": Vec::from_iter(doubts),
+                "slow": self.slow().map(slow),
             },
             "hosts": Value::from_iter(hosts.map(|(it, by)| json!({"name": it, "ranks": list(by)}))),
             "progress": Value::from_iter(evidence.progress().map(progress)),
@@ -59,6 +67,31 @@ fn escape_for_terminals(json: &str) -> String {
         false => character.into(),
     };
     json.chars().map(escape).collect()
+}
+
+fn side(Side { ranks, group, call }: &Side, site: Option<String>) -> Value {
+    json!({
+        "ranks": list(ranks),
+        "group": group,
+        "operation": call.operation,
+        "number": call.number,
+        "peer": call.peer,
+        "tag": call.tag,
+        "bytes": call.bytes,
+        "datatype": call.datatype,
+        "state": call.state,
+        "site": site,
+    })
+}
+
+fn slow(slow: &Slow<Frame>) -> Value {
+    json!({
+        "rank": slow.slowest,
+        "activity": slow.activity,
+        "stack": Value::from_iter(slow.stack.iter().map(frame)),
+        "cost": slow.cost,
+        "step_seconds": slow.step.map(|step| step.as_secs_f64()),
+    })
 }
 
 fn progress((at, ranks): (&Progress, &RankSet)) -> Value {

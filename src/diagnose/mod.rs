@@ -1,15 +1,17 @@
 //! Turns the ranks' merged answers into a [`Status`]: groups with the odd ones first, a finding,
 //! and three forms to show them in.
 //!
-//! Every function is pure. Names stay text in each form. It may import the plain data of `inspect`,
-//! `calls`, and the lifeline's `RankSet`.
+//! Every function is pure. Names stay text in each form. It may import the plain data of `inspect`
+//! and `calls`, and the lifeline's `RankSet`.
 
 mod evidence;
 mod finding;
 mod fold;
 mod item;
 mod json;
+mod pace;
 mod picture;
+mod places;
 pub mod slow;
 mod status;
 #[cfg(test)]
@@ -18,5 +20,7 @@ pub mod waits;
 mod words;
 
 pub use evidence::{Absence, Evidence, Silence};
-pub use item::{Item, Phase, Progress};
+pub use finding::{Finding, Kind};
+pub use item::{Item, Phase, Progress, is_unhangs};
+pub use pace::{Course, counts};
 pub use status::Status;

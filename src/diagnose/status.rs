@@ -1,10 +1,13 @@
 //! A job's status: its ranks grouped by stack, the odd ones first.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::evidence::{Evidence, union};
-use super::finding::Finding;
+use super::finding::{Finding, Kind};
 use super::item::{Item, Threads};
+use super::slow::Slow;
+use super::waits;
 use crate::inspect::{Frame, Stack, Stage, State};
 use crate::lifeline::RankSet;
 
@@ -74,6 +77,49 @@ impl Status {
             groups,
             odd,
         }
+    }
+
+    #[doc(hidden)]
+    pub fn finding(&self) -> &Finding {
+        &self.finding
+    }
+
+    #[doc(hidden)]
+    pub fn host_of(&self, rank: u32) -> Option<&str> {
+        let (host, _) = self.hosts().find(|(_, ranks)| ranks.contains(rank))?;
+        Some(host)
+    }
+
+    /// For how long each of the finding's ranks has neither advanced, changed its stacks, nor used
+    /// the CPU. A rank judges that from its earlier stacks, so it is zero without two looks at them.
+    #[doc(hidden)]
+    pub fn still_for(&self) -> Duration {
+        let (ranks, mut judged, mut least) = (&self.finding.ranks, RankSet::default(), None);
+        for (item, by) in &self.evidence.items {
+            if let Item::Still(span) | Item::Idle(span) = *item
+                && !by.among(ranks).is_empty()
+            {
+                least = Some(span.min(least.unwrap_or(span)));
+            }
+            if matches!(item, Item::Still(_)) {
+                judged.absorb(by);
+            }
+        }
+        let least = least.filter(|_| ranks.without(&judged).is_empty());
+        Duration::from_millis(least.unwrap_or(0))
+    }
+
+    /// The waits, if the finding is about them.
+    pub(super) fn waits(&self) -> Option<&waits::Finding> {
+        use Kind::{Absent, Deadlock, Engine, Mismatch};
+        let is_theirs = matches!(self.finding.kind, Absent | Mismatch | Deadlock | Engine);
+        self.evidence.waits().filter(|_| is_theirs)
+    }
+
+    /// The slow ranks, if the finding is about them.
+    pub(super) fn slow(&self) -> Option<&Slow<Frame>> {
+        let slow = self.evidence.pace.as_ref()?.slow();
+        slow.filter(|_| self.finding.kind == Kind::Slow)
     }
 
     /// The program that most ranks run.

@@ -12,6 +12,7 @@ use super::finding::Kind;
 use super::fold;
 use super::item::{Phase, Progress, Threads};
 use super::status::Status;
+use crate::calls::CallState;
 use crate::inspect::{Stage, State};
 use crate::lifeline::RankSet;
 use crate::text::{in_seconds, one_line};
@@ -61,7 +62,7 @@ impl Status {
         let lacks_frames = |row: &Row| {
             row.phrases.is_empty() && row.threads.iter().any(|it| it.0.state == State::Running)
         };
-        if rows.iter().any(lacks_frames) {
+        if rows.iter().any(lacks_frames) || self.slow().is_some_and(|it| it.stack.is_empty()) {
             notes.push("--native shows the frames of running threads, on their own host.".into());
         }
         if count > rows.len() {
@@ -161,6 +162,10 @@ impl Status {
                 (standing(at, unusual), ranks)
             });
             remarks.extend(by_ranks(standings, &row.ranks));
+            let sides = self.waits().into_iter().flat_map(|it| &it.sides);
+            let blocked = sides.filter(|side| side.call.state == CallState::Blocked);
+            let calls = blocked.map(|side| (format!("in {}", side.name()), &side.ranks));
+            remarks.extend(by_ranks(calls, &row.ranks));
         }
         remarks
     }

@@ -13,11 +13,13 @@ mod native;
 mod observer;
 mod options;
 mod python;
+mod sampler;
 mod snapshot;
 mod stages;
 mod tasks;
 
 pub use options::{Native, Options};
+pub use sampler::{Glimpse, Sampler, name};
 pub use snapshot::{Cut, Frame, Gap, Language, Snapshot, Stack, Stage, State, SystemCall, Thread};
 
 use crate::Deadline;

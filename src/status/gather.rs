@@ -8,13 +8,14 @@ use std::time::Duration;
 use super::client::Process;
 use super::jobs::{self, Job};
 use super::observe;
-use super::protocol::{QUERY_PATIENCE, Question, Reply, Request, Roster};
-use crate::diagnose::{Absence, Evidence, Item, Phase, Progress, Silence, Status};
+use super::protocol::{LONGEST_SAMPLING, QUERY_PATIENCE, Question, Reply, Request, Roster};
+use crate::calls::Records;
+use crate::diagnose::{Absence, Course, Evidence, Item, Phase, Progress, Silence, Status, counts};
 use crate::inspect::Native;
 use crate::lifeline::RankSet;
 use crate::os::process;
 use crate::rank::{self, Rank};
-use crate::{Deadline, Result};
+use crate::{Deadline, Error, Result};
 
 /// A request may wait for one round to end, and then for its own.
 const PATIENCE: Duration = QUERY_PATIENCE.saturating_mul(3);
@@ -26,6 +27,9 @@ const WATCH: Duration = Duration::from_millis(500);
 const LOOKS: u32 = 3;
 const LATELY: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(60);
+const BETWEEN_RECORDS: Duration = Duration::from_millis(200);
+/// Well within a rank's lease.
+const RENEWAL: Duration = Duration::from_secs(1);
 
 /// Which job to ask.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,10 +53,20 @@ pub struct Options {
     /// Give the native frames of running threads too, for the ranks on this host. They are sent a
     /// signal, so one that has just entered `poll` or `nanosleep` may return early.
     pub native: bool,
+    /// Sample every rank for this long, from 1 to 600 s, to find a slow one. The caller's own job
+    /// can be sampled only from another thread than the main one.
+    pub sample: Option<Duration>,
+}
+
+impl Options {
+    /// Whether the job can be sampled for that long.
+    pub(crate) fn can_sample(span: Duration) -> bool {
+        (RENEWAL..=LONGEST_SAMPLING).contains(&span)
+    }
 }
 
 /// Where every rank of a job is. Fails with `Unavailable` if there is no such job, and with
-/// `Invalid` if there are several.
+/// `Invalid` if there are several, or if it cannot be sampled as asked.
 pub fn ask(options: &Options) -> Result<Status> {
     let is_trainer = process::thread_id() == i64::from(std::process::id());
     let (find, watches): (&dyn Fn() -> _, _) = match options.target {
@@ -61,37 +75,141 @@ pub fn ask(options: &Options) -> Result<Status> {
         Target::Only => (&|| jobs::find(None).map(Some), true),
         Target::Pid(pid) => (&move || jobs::find(Some(pid)).map(Some), true),
     };
-    let evidence = gather(find, options.native, watches)?;
-    Ok(Status::new(
-        evidence.unwrap_or_else(|| alone(options.native)),
-    ))
+    let native = options.native;
+    let sampled = match options.sample {
+        None => None,
+        Some(span) if !Options::can_sample(span) => {
+            let why = format!("the time to sample is {span:?}; give from 1 to 600 s");
+            return Err(Error::invalid(why));
+        }
+        Some(_) if !watches => {
+            return Err(Error::invalid(
+                "the job cannot advance while its main thread samples it; ask from another thread",
+            ));
+        }
+        Some(span) => {
+            let why = "this process has no job to sample; open a guard, or give a pid";
+            let job = find()?.ok_or(Error::fixed(crate::Status::Unavailable, why))?;
+            Some(sample(&job, span, native))
+        }
+    };
+    let Some((job, mut evidence)) = first_look(find, Question::Stacks, native)? else {
+        return Ok(Status::new(alone(native)));
+    };
+    if let Some(sampled) = sampled {
+        (evidence.advancing, evidence.pace) = (sampled.advancing, sampled.pace);
+    } else if watches && may_be_advancing(&evidence) {
+        evidence.advancing = watch(&job, &evidence);
+    }
+    if !evidence.advancing.covers(evidence.world_size) && !evidence.has_silent_ranks() {
+        let before = Round::ask(&job, Question::Calls, Deadline::Never).conclude(&job);
+        evidence.calls = follow_calls(&job, before).calls;
+        // The ranks may have come to their calls since their stacks were read.
+        if evidence.waits().is_some() {
+            evidence = with_new_stacks(&job, evidence, native);
+        }
+    }
+    Ok(Status::new(evidence))
 }
 
 /// For a report. `None` once this process's guard has ended.
 pub fn of_own_job() -> Result<Option<Status>> {
-    Ok(gather(&jobs::own, false, false)?.map(Status::new))
+    look_inward(true)
 }
 
-fn gather(
+/// Who waits for whom in this process's job. It has stacks if asked to, or if the finding is proven.
+/// It takes seconds if a rank is silent. `None` once the guard has ended, or if it cannot be asked.
+pub fn examine(with_stacks: bool) -> Option<Status> {
+    look_inward(with_stacks).ok()?
+}
+
+fn look_inward(with_stacks: bool) -> Result<Option<Status>> {
+    let Some((job, before)) = first_look(&jobs::own, Question::Calls, false)? else {
+        return Ok(None);
+    };
+    let mut evidence = follow_calls(&job, before);
+    if with_stacks || evidence.waits().is_some_and(|it| it.is_proven) {
+        evidence = with_new_stacks(&job, evidence, false);
+    }
+    Ok(Some(Status::new(evidence)))
+}
+
+fn first_look(
     find: &dyn Fn() -> Result<Option<Job>>,
+    question: Question,
     native: bool,
-    watches: bool,
-) -> Result<Option<Evidence>> {
+) -> Result<Option<(Job, Evidence)>> {
     let mut tries = 1..;
     loop {
         let Some(job) = find()? else { return Ok(None) };
-        let mut round = Round::ask(&job, Question::Stacks, Deadline::Never);
-        if round.was_hung_up_on && tries.next() < Some(TRIES) {
-            continue;
+        let round = Round::ask(&job, question, Deadline::Never);
+        if !round.was_hung_up_on || tries.next() >= Some(TRIES) {
+            let evidence = round.with_native(&job, native).conclude(&job);
+            return Ok(Some((job, evidence)));
         }
+    }
+}
+
+/// Asks for the records again, as only a call that is in both rounds counts as a wait.
+fn follow_calls(job: &Job, before: Evidence) -> Evidence {
+    let records = before.records();
+    if records.parts().next().is_none() || before.has_silent_ranks() {
+        return before;
+    }
+    std::thread::sleep(BETWEEN_RECORDS);
+    let mut now = Round::ask(job, Question::Calls, Deadline::Never).conclude(job);
+    now.calls = Some(now.calls_since(&records));
+    now
+}
+
+/// Who advances during `span`, and at what pace. It stops early if a rank is silent.
+fn sample(job: &Job, span: Duration, native: bool) -> Evidence {
+    let renew = || {
+        let mut round = Round::ask(job, Question::Sample, Deadline::Never);
         if native {
-            round.call(job.0.iter(), Request::Native);
+            round.call(job.0.iter(), Request::NativeSample);
         }
-        let mut evidence = round.conclude(&job);
-        if watches && may_be_advancing(&evidence) {
-            evidence.advancing = watch(&job, &evidence);
+        round.conclude(job)
+    };
+    // The first count of collectives may be seconds old.
+    let mut round = renew();
+    std::thread::sleep(2 * PAUSE);
+    let (started, mut course) = (Instant::now(), Course::default());
+    let mut elapsed = Duration::ZERO;
+    while !round.has_silent_ranks() && !round.answered().is_empty() {
+        elapsed = started.elapsed();
+        round = renew();
+        course.add(&round);
+        if elapsed >= span {
+            break;
         }
-        return Ok(Some(evidence));
+        std::thread::sleep(RENEWAL.min(span.saturating_sub(started.elapsed())));
+    }
+    if elapsed < span {
+        return Evidence::default();
+    }
+    let ask = |question| Round::ask(job, question, Deadline::Never).conclude(job);
+    let profiles = ask(Question::Profile(elapsed.as_millis() as u32));
+    let mut pace = course.pace(&profiles, elapsed, &Records::default());
+    // Only the records tell apart the stages of a pipeline that run the same code.
+    if pace.slow().is_some() {
+        pace = course.pace(&profiles, elapsed, &ask(Question::Calls).records());
+    }
+    Evidence {
+        advancing: course.advancing(),
+        pace: Some(pace),
+        ..Evidence::default()
+    }
+}
+
+/// Keeps only what the ranks cannot say again.
+fn with_new_stacks(job: &Job, earlier: Evidence, native: bool) -> Evidence {
+    let round = Round::ask(job, Question::Stacks, Deadline::Never);
+    Evidence {
+        advancing: earlier.advancing,
+        calls: earlier.calls,
+        pace: earlier.pace,
+        ..round.with_native(job, native).conclude(job)
     }
 }
 
@@ -156,6 +274,13 @@ impl Round {
             .filter(|it| !answered.contains(it.identity().rank));
         round.call(missed, Request::Process(question));
         round
+    }
+
+    fn with_native(mut self, job: &Job, native: bool) -> Self {
+        if native {
+            self.call(job.0.iter(), Request::Native);
+        }
+        self
     }
 
     /// What these processes say replaces what is known of them.
@@ -231,22 +356,17 @@ impl Round {
 }
 
 fn may_be_advancing(evidence: &Evidence) -> bool {
-    let is_silent = |absence: &Absence| matches!(absence.why, Silence::Silent(_));
-    evidence.has_begun()
-        && evidence.idle() < Some(LATELY)
+    let is_counted = |(item, _): &(Item, _)| matches!(item, Item::CallCount(_));
+    (evidence.has_begun() && evidence.idle() < Some(LATELY)
+        || evidence.items.iter().any(is_counted))
         && evidence
             .progress()
             .any(|(at, _)| at.phase == Phase::Running)
-        && !evidence.absences.iter().any(is_silent)
+        && !evidence.has_silent_ranks()
 }
 
 /// The ranks that are seen to advance.
 fn watch(job: &Job, first: &Evidence) -> RankSet {
-    let counts = |evidence: &Evidence| -> BTreeMap<u32, (u64, Option<u64>)> {
-        let all = evidence.progress();
-        all.flat_map(|(at, ranks)| ranks.iter().map(|rank| (rank, (at.step, at.collectives))))
-            .collect()
-    };
     let (mut last, end, mut looks) = (counts(first), Deadline::after(WATCH), 1..);
     // The first count of collectives may be seconds old, so it has to change twice.
     let mut signs: BTreeMap<u32, u32> = last.keys().map(|&rank| (rank, 0)).collect();
@@ -256,7 +376,8 @@ fn watch(job: &Job, first: &Evidence) -> RankSet {
         let round = Round::ask(job, Question::Progress, Deadline::after(QUERY_PATIENCE));
         for (rank, now) in counts(&round.evidence) {
             if let Some((before, signs)) = last.insert(rank, now).zip(signs.get_mut(&rank)) {
-                *signs += 2 * u32::from(now.0 != before.0) + u32::from(now.1 != before.1);
+                let [steps, collectives, calls] = [0, 1, 2].map(|at| now[at] != before[at]);
+                *signs += 2 * u32::from(steps || calls) + u32::from(collectives);
             }
         }
         if (looks.next() >= Some(LOOKS) && end.has_passed())

@@ -8,7 +8,7 @@
 //!
 //! Each guarded process answers its own user and root on an abstract Unix socket, and passes the
 //! question on over the lifeline. Nothing that can be asked changes the job. This folder may import
-//! `diagnose`, `inspect`, the lifeline and `os`, and knows nothing of the guard.
+//! `calls`, `diagnose`, `inspect`, the lifeline and `os`, and knows nothing of the guard.
 
 mod address;
 mod client;
@@ -18,11 +18,17 @@ mod listener;
 mod observe;
 mod processes;
 mod protocol;
+mod recording;
 mod responder;
+mod sampling;
+mod stillness;
 
 pub use crate::diagnose::Status;
 pub(crate) use address::Identity;
+#[doc(hidden)]
+pub use gather::examine;
 pub(crate) use gather::of_own_job;
 pub use gather::{Options, Target, ask};
 pub(crate) use protocol::Roster;
+pub(crate) use recording::Wanted;
 pub(crate) use responder::{Responder, Standing};

@@ -1,15 +1,19 @@
 //! What a process says of its threads, and the short-lived thread on which it looks at them.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::Deadline;
+use super::stillness::still_for;
 use crate::diagnose::Item;
 use crate::inspect::{self, Native};
 use crate::os::bare_thread;
 use crate::os::join::Joinable;
 use crate::os::monitor::Monitor;
 use crate::os::process;
+use crate::{Deadline, calls};
+
+const SITE_PATIENCE: Duration = Duration::from_millis(400);
 
 /// Whoever asks for native frames wants their lines, and no lifeline's deadline applies.
 const PATIENCE_WITH_NATIVE: Duration = Duration::from_secs(4);
@@ -28,12 +32,24 @@ pub fn items(native: Native) -> Vec<Item> {
     let mut items = vec![
         Item::Host(process::host_name()),
         Item::program(&snapshot, &executable.to_string_lossy()),
+        Item::still(still_for(&snapshot)),
     ];
+    let main = snapshot.threads.iter().find(|thread| thread.is_main);
+    if main.is_some_and(|thread| thread.stack.frames.is_empty()) {
+        items.extend(site());
+    }
     items.extend(Item::of_process(snapshot, None));
     items
 }
 
-/// A call of [`items`] that is under way.
+/// Where the trainer made the call that it spins in.
+fn site() -> Option<Item> {
+    let address = calls::blocked_at()?.checked_sub(1)?;
+    let frames = inspect::name([address].into(), SITE_PATIENCE)?.remove(&address)?;
+    (frames.into_iter().rfind(|frame| !frame.is_library)).map(Item::Site)
+}
+
+/// A look at this process, such as [`items`], that is under way.
 pub struct Observation {
     pub started: Instant,
     /// One of Rust's own would not start while another thread is stuck in a library's constructor.
@@ -43,12 +59,12 @@ pub struct Observation {
 
 impl Observation {
     /// Calls `wake` once the result is there.
-    pub fn start(native: Native, wake: fn()) -> Self {
+    pub fn start(look: impl FnOnce() -> Vec<Item> + Send + 'static, wake: fn()) -> Self {
         let gap = |why: &str| vec![Item::Gap(format!("no stacks: {why}"))];
         let result = Arc::new(Monitor::new(None));
         let shared = Arc::clone(&result);
         let thread = bare_thread::spawn(c"unhang-status", move || {
-            let found = std::panic::catch_unwind(|| items(native));
+            let found = catch_unwind(AssertUnwindSafe(look));
             *shared.lock() = Some(found.unwrap_or_else(|_| gap("unhang has a bug")));
             wake();
         });

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 /// Deeper than any launcher's tree, and a bound if pids are reused during the walk.
 const DEEPEST: usize = 64;
@@ -38,6 +39,38 @@ pub fn is_under(pid: u32, ancestor: u32) -> bool {
     let parent = |&pid: &u32| field(pid, "PPid:")?.parse().ok();
     let mut line = std::iter::successors(Some(pid), parent).take(DEEPEST);
     line.any(|pid| pid == ancestor)
+}
+
+/// The CPU time of all that `pid` has started at any remove, those that have ended included.
+pub fn descendants_cpu(pid: u32) -> Duration {
+    /// Linux gives programs this tick on every machine that unhang runs on.
+    const TICK_MS: u64 = 10;
+    let (mut ticks, mut level) = (0, vec![pid]);
+    for depth in 0..DEEPEST {
+        for stat in level
+            .iter()
+            .filter_map(|it| read(format!("/proc/{it}/stat")))
+        {
+            // Its own user and system time, and then those of the children that it has reaped.
+            let times = stat.rsplit(") ").next().unwrap_or_default().split(' ');
+            let times = times.skip(11).take(4).skip(if depth == 0 { 2 } else { 0 });
+            ticks += times.filter_map(|it| it.parse::<u64>().ok()).sum::<u64>();
+        }
+        level = level.into_iter().flat_map(children).collect();
+    }
+    Duration::from_millis(ticks * TICK_MS)
+}
+
+fn children(pid: u32) -> Vec<u32> {
+    if fs::metadata("/proc/thread-self/children").is_err() {
+        let is_child = |&other: &u32| field(other, "PPid:") == Some(pid.to_string());
+        return all().into_iter().filter(is_child).collect();
+    }
+    let threads = fs::read_dir(format!("/proc/{pid}/task"));
+    let threads = threads.into_iter().flatten().flatten();
+    let lists = threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok());
+    let lists: String = lists.collect();
+    lists.split(' ').filter_map(|it| it.parse().ok()).collect()
 }
 
 /// Why none of its threads runs, if that is so.

@@ -11,6 +11,9 @@ use crate::lifeline::RankSet;
 
 /// How long a rank waits for the others' answers.
 pub const QUERY_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a rank goes on sampling after it was last asked to.
+pub const SAMPLING_LEASE: Duration = Duration::from_secs(4);
+pub const LONGEST_SAMPLING: Duration = Duration::from_secs(600);
 pub const REQUEST_LIMIT: usize = 256;
 pub const REPLY_LIMIT: usize = 16 << 20;
 const MAGIC: &[u8] = b"unhang";
@@ -21,6 +24,12 @@ pub enum Question {
     /// Only how far it has come, which costs it next to nothing.
     Progress,
     Stacks,
+    /// Its record of calls to the engine, which may hold its trainer up for a tenth of a second.
+    Calls,
+    /// How far it has come. It also starts to sample its trainer, or goes on.
+    Sample,
+    /// Its samples of the last so many milliseconds.
+    Profile(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +39,8 @@ pub enum Request {
     Process(Question),
     /// Its stacks, with the native frames of running threads, which are sent a signal.
     Native,
+    /// As [`Question::Sample`], and it signals its trainer while that runs.
+    NativeSample,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

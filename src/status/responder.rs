@@ -1,6 +1,6 @@
 //! Answers for one process: to its socket's clients, and to the other ranks over the lifeline.
 //!
-//! It never blocks, and has a thread only while it takes a snapshot. Its owner polls for it. All who
+//! It never blocks, and has threads only while it looks or samples. Its owner polls for it. All who
 //! ask meanwhile share the next snapshot, so no answer is older than its question.
 
 use std::collections::BTreeMap;
@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 
 use super::address::Identity;
 use super::listener::{ClientId, Listener};
-use super::observe::Observation;
+use super::observe::{self, Observation};
 use super::protocol::{self, Question, Reply, Request, Roster};
-use crate::Deadline;
+use super::recording::{Recording, Wanted};
+use super::sampling::Sampling;
 use crate::diagnose::{Item, Progress};
 use crate::inspect::Native;
 use crate::lifeline::{Lifeline, News, QueryId, RankSet};
 use crate::os::poll::Poll;
+use crate::{Deadline, calls};
 
 /// After a snapshot it rests for as long as that took, within these bounds.
 const REST: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(200));
@@ -32,6 +34,13 @@ enum Asker {
     Rank(QueryId),
 }
 
+/// What takes a thread to answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Look {
+    Stacks(Native),
+    Profile(Duration),
+}
+
 /// The clients of the question that is on the lifeline, and those who came after it had left.
 #[derive(Default)]
 struct Rounds {
@@ -44,9 +53,11 @@ pub struct Responder {
     wake: fn(),
     rounds: BTreeMap<Question, Rounds>,
     wanting_progress: Vec<Asker>,
-    wanting_stacks: Vec<(Asker, Native)>,
+    wanting_stacks: Vec<(Asker, Look)>,
     observation: Option<(Observation, Vec<Asker>)>,
     rest: Deadline,
+    recording: Recording<Asker>,
+    sampling: Sampling,
 }
 
 impl Responder {
@@ -62,13 +73,26 @@ impl Responder {
             wanting_stacks: Vec::new(),
             observation: None,
             rest: Deadline::Now,
+            recording: Recording::new(),
+            sampling: Sampling::default(),
         }
     }
 
     fn owe(&mut self, asker: Asker, question: Question) {
         match question {
             Question::Progress => self.wanting_progress.push(asker),
-            Question::Stacks => self.wanting_stacks.push((asker, Native::Sleeping)),
+            Question::Stacks => self
+                .wanting_stacks
+                .push((asker, Look::Stacks(Native::Sleeping))),
+            Question::Calls => self.recording.askers.push(asker),
+            Question::Sample => {
+                self.sampling.renew(false);
+                self.wanting_progress.push(asker);
+            }
+            Question::Profile(milliseconds) => {
+                let span = Duration::from_millis(milliseconds.into());
+                self.wanting_stacks.push((asker, Look::Profile(span)));
+            }
         }
     }
 
@@ -114,19 +138,27 @@ impl Responder {
     }
 
     /// Does what is due. Returns whether somebody is asking how far this process has come.
+    /// `probe` must not block.
     pub fn advance(
         &mut self,
         poll: &Poll,
         identity: Identity,
         mut lifeline: Option<&mut Lifeline>,
         standing: impl Fn() -> Standing,
+        probe: impl Fn(Wanted),
     ) -> bool {
         self.listener.listen_as(identity);
         for (id, request) in self.listener.advance(poll) {
             match request {
                 Request::Job(question) => self.rounds.entry(question).or_default().next.push(id),
                 Request::Process(question) => self.owe(Asker::Client(id), question),
-                Request::Native => self.wanting_stacks.push((Asker::Client(id), Native::All)),
+                Request::Native => self
+                    .wanting_stacks
+                    .push((Asker::Client(id), Look::Stacks(Native::All))),
+                Request::NativeSample => {
+                    self.sampling.renew(true);
+                    self.wanting_progress.push(Asker::Client(id));
+                }
             }
         }
         self.pass_on(lifeline.as_deref_mut());
@@ -134,6 +166,7 @@ impl Responder {
         let due = [
             (std::mem::take(&mut self.wanting_progress), Vec::new()),
             self.observe().unwrap_or_default(),
+            self.recording.advance(identity.rank, self.wake, probe),
         ];
         for (askers, mut items) in due.into_iter().filter(|it| !it.0.is_empty()) {
             let Standing {
@@ -142,6 +175,7 @@ impl Responder {
                 roster,
             } = standing();
             items.extend([Item::Progress(progress), Item::idle(idle)]);
+            items.extend(calls::total().map(Item::CallCount));
             let items: Vec<_> = items.iter().map(Item::to_bytes).collect();
             let mut clients = Vec::new();
             for asker in askers {
@@ -174,17 +208,24 @@ impl Responder {
                 return None;
             }
         }
-        self.observation = self.wanting_stacks.first().copied().map(|(_, native)| {
-            let alike = self.wanting_stacks.extract_if(.., |it| it.1 == native);
+        self.observation = self.wanting_stacks.first().copied().map(|(_, look)| {
+            let alike = self.wanting_stacks.extract_if(.., |it| it.1 == look);
             let askers = alike.map(|(asker, _)| asker).collect();
-            (Observation::start(native, self.wake), askers)
+            let observation = match look {
+                Look::Stacks(native) => {
+                    Observation::start(move || observe::items(native), self.wake)
+                }
+                Look::Profile(span) => Observation::start(self.sampling.profile(span), self.wake),
+            };
+            (observation, askers)
         });
         None
     }
 
     /// Adds the descriptors to wait for, and gives the time by which to call `advance` anyway.
     pub fn watch(&self, poll: &mut Poll) -> Deadline {
-        self.listener.watch(poll).min(match &self.observation {
+        let due = self.listener.watch(poll).min(self.recording.due());
+        due.min(match &self.observation {
             Some((_, askers)) if askers.is_empty() => self.rest,
             Some((observation, _)) if observation.is_done() => Deadline::Now,
             _ => Deadline::Never,
@@ -195,6 +236,10 @@ impl Responder {
     pub fn close(&mut self) -> impl FnOnce(Deadline) + use<> {
         self.listener = Listener::default();
         let observation = self.observation.take();
-        move |deadline| _ = observation.map(|(mut it, _)| it.join(deadline))
+        let join_sampler = self.sampling.stop();
+        move |deadline| {
+            observation.map(|(mut it, _)| it.join(deadline));
+            join_sampler(deadline);
+        }
     }
 }

@@ -1,6 +1,7 @@
 // Asks a running job where every rank is, as the `unhang status` command does.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 
@@ -13,6 +14,9 @@ struct StatusOptions {
   std::int64_t pid = 0;
   /// Adds the native frames of running threads on this host, which are sent a signal.
   bool native = false;
+  /// From 1 to 600 s: samples every rank for this long, to find a slow one. The caller's own job
+  /// can be sampled only from another thread than the main one.
+  std::chrono::milliseconds sample{0};
 };
 
 /// Where every rank was when the job was asked.
@@ -47,6 +51,7 @@ inline Answer status(const StatusOptions& options = {}) {
   auto raw = detail::sized<unhang_ask_options>();
   raw.pid = options.pid;
   raw.native = options.native;
+  raw.sample_ms = options.sample.count();
   return Answer(raw);
 }
 

@@ -16,9 +16,10 @@ static PyObject* written(const unhang_answer* answer, int32_t form) {
 
 // Gives the answer in each of its forms, in the order of their numbers.
 static PyObject* ask(PyObject* module, PyObject* arguments) {
-  int pid, native;
-  if (!PyArg_ParseTuple(arguments, "ip", &pid, &native)) return NULL;
-  const unhang_ask_options options = {.size = sizeof options, .pid = pid, .native = native};
+  int pid, native, sample_ms;
+  if (!PyArg_ParseTuple(arguments, "ipi", &pid, &native, &sample_ms)) return NULL;
+  const unhang_ask_options options = {
+      .size = sizeof options, .pid = pid, .native = native, .sample_ms = sample_ms};
   unhang_answer* answer;
   PyThreadState* thread = PyEval_SaveThread();
   const unhang_status status = unhang_ask(&options, &answer);

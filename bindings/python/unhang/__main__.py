@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Callable
 
@@ -41,6 +42,9 @@ def main(argv: list[str] | None = None) -> int:
         is_checkup = command == "doctor" and not rest
         findings = importlib.import_module("unhang._doctor").findings() if is_checkup else ""
         words = tuple(map(os.fsencode, [command, *rest]))
+        # Python's handler would wait for the end of `--seconds`.
+        if argv is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         return _native.command(words, findings.encode(errors="backslashreplace"))
     if command in _ANSWERS and not rest:
         print(_ANSWERS[command]())

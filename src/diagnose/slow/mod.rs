@@ -2,9 +2,10 @@
 //!
 //! Ranks that wait for each other all take the same time over a step, so the slow one is the one that
 //! spends the least of it waiting in the engine. A rank is compared only with its like, and is named
-//! only if the difference is both large and beyond chance. It may import `calls` and the lifeline's
-//! `RankSet`.
+//! only if the difference is both large and beyond chance. It may import `calls`, the plain data of
+//! `inspect`, and the lifeline's `RankSet`.
 
+mod activity;
 mod likeness;
 mod samples;
 #[cfg(test)]

@@ -57,7 +57,7 @@ fn subject(ranks: &RankSet, one: &str, many: &str) -> String {
 
 impl Side {
     /// Such as "all_reduce 86" or "receive from rank 2".
-    fn name(&self) -> String {
+    pub fn name(&self) -> String {
         let Call {
             operation,
             number,

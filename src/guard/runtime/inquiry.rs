@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use super::executor::Executor;
+use super::member::Sampler;
 use crate::diagnose::{Phase, Progress};
 use crate::guard::policy::{Policy, Readings};
-use crate::status::{Identity, Roster, Standing};
+use crate::status::{Identity, Roster, Standing, Wanted};
 
 pub fn identity(policy: &Policy, launch: u32, run: Option<u64>) -> Identity {
     Identity {
@@ -12,6 +14,20 @@ pub fn identity(policy: &Policy, launch: u32, run: Option<u64>) -> Identity {
         world_size: policy.rank().world_size.unwrap_or(0),
         launch,
         run: run.map_or(0, |run| (run as u32).max(1)),
+    }
+}
+
+/// Runs the probe hook for `unhang status`, but not once the engine may be going away.
+pub fn probe(
+    policy: &Policy,
+    readings: &Readings,
+    sampler: Option<Sampler>,
+    prober: &Executor,
+) -> impl Fn(Wanted) {
+    move |wanted| match sampler.clone() {
+        None => wanted.fill(Vec::new),
+        Some(_) if !policy.is_running() || policy.position(readings).is_finished => {}
+        Some(sampler) => prober.push(move || wanted.fill(|| sampler(true).record)),
     }
 }
 

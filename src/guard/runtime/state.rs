@@ -294,11 +294,13 @@ impl State {
     /// Serves `unhang status`.
     fn respond(&mut self, poll: &Poll) {
         let (policy, readings) = (&self.policy, self.readings());
+        let sampler = self.sampler();
         let lifeline = self.connection.lifeline();
         let run = lifeline.as_ref().and_then(|lifeline| lifeline.run());
         let identity = inquiry::identity(policy, self.launch, run);
         let standing = || inquiry::standing(policy, &readings);
-        if self.responder.advance(poll, identity, lifeline, standing) {
+        let probe = inquiry::probe(policy, &readings, sampler, &self.prober);
+        if self.responder.advance(poll, identity, lifeline, standing, probe) {
             self.send(Event::Asked);
         }
         self.connection

@@ -1,0 +1,109 @@
+//! Reads this rank's record of its calls to the engine. It never waits, though the probe may.
+//!
+//! A probe that is late is done without, and at most one is ever outstanding.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::Deadline;
+use crate::calls::{self, Doubt, Part, Record};
+use crate::diagnose::Item;
+use crate::os::monitor::Monitor;
+
+const PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+struct Slot {
+    record: Option<Record>,
+    is_abandoned: bool,
+    is_over: bool,
+}
+
+/// A request for the probe's part of the record, to be met on a thread that may block.
+pub struct Wanted(Arc<Monitor<Slot>>, fn());
+
+impl Wanted {
+    /// Calls `probe`, unless the answer has gone without it.
+    pub fn fill(self, probe: impl FnOnce() -> Record) {
+        if !self.0.lock().is_abandoned {
+            let record = probe();
+            self.0.lock().record = Some(record);
+        }
+    }
+}
+
+impl Drop for Wanted {
+    fn drop(&mut self) {
+        self.0.lock().is_over = true;
+        self.1();
+    }
+}
+
+/// All who ask during one probe share the next, so no record is older than its question.
+pub struct Recording<A> {
+    pub askers: Vec<A>,
+    served: Vec<A>,
+    slot: Option<Arc<Monitor<Slot>>>,
+    end: Deadline,
+}
+
+impl<A> Recording<A> {
+    pub fn new() -> Self {
+        Self {
+            askers: Vec::new(),
+            served: Vec::new(),
+            slot: None,
+            end: Deadline::Now,
+        }
+    }
+
+    /// Gives the askers whose answer is ready, and that answer.
+    pub fn advance(
+        &mut self,
+        rank: u32,
+        wake: fn(),
+        probe: impl Fn(Wanted),
+    ) -> (Vec<A>, Vec<Item>) {
+        if self.served.is_empty() && !self.askers.is_empty() {
+            self.served = std::mem::take(&mut self.askers);
+            if self.is_probing() {
+                return (std::mem::take(&mut self.served), items(rank, None));
+            }
+            self.end = Deadline::after(PATIENCE);
+            probe(Wanted(Arc::clone(self.slot.insert(Arc::default())), wake));
+        }
+        if !self.due().has_passed() || self.served.is_empty() {
+            return (Vec::new(), Vec::new());
+        }
+        let probed = self.slot.as_ref().and_then(|slot| {
+            let mut slot = slot.lock();
+            slot.is_abandoned = true;
+            slot.record.take()
+        });
+        (std::mem::take(&mut self.served), items(rank, probed))
+    }
+
+    fn is_probing(&self) -> bool {
+        self.slot.as_ref().is_some_and(|slot| !slot.lock().is_over)
+    }
+
+    /// When to call `advance` at the latest.
+    pub fn due(&self) -> Deadline {
+        match self.served.is_empty() {
+            true if self.askers.is_empty() => Deadline::Never,
+            false if self.is_probing() => self.end,
+            _ => Deadline::Now,
+        }
+    }
+}
+
+fn items(rank: u32, probed: Option<Record>) -> Vec<Item> {
+    let mut record = calls::recorded();
+    match probed {
+        Some(probed) => record.extend(probed),
+        None => (record.iter_mut()).for_each(|it| it.progress.doubts |= Doubt::Incomplete),
+    }
+    let parts = Part::of(rank, record).into_iter().map(Item::Call);
+    let host = Item::Host(crate::os::process::host_name());
+    parts.chain([host]).collect()
+}
