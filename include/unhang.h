@@ -2340,6 +2340,17 @@ unhang_status unhang_protect(int64_t limit_ms, uint64_t flags, struct unhang_sec
 void unhang_section_free(struct unhang_section *section);
 
 /**
+ * Notes that the thread `name` has died of `error`, a summary of one line. `place` is where it was
+ * raised, such as "data.py:31 in read", or NULL. The texts are copied.
+ *
+ * It fails nothing and prints nothing. A report on this rank shows the last few. Any thread may call
+ * it, with or without a guard.
+ */
+unhang_status unhang_thread_died(const char *name,
+                                 const char *error,
+                                 const char *place);
+
+/**
  * Starts the record of a group, on which no call has been made yet. It needs no guard.
  *
  * Set the group's `name`, `member_count` and `rank`, and `members` and `doubts` if need be.

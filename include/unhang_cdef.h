@@ -503,6 +503,9 @@ unhang_status unhang_guard_protect(struct unhang_guard *guard,
                                    struct unhang_section **section);
 unhang_status unhang_protect(int64_t limit_ms, uint64_t flags, struct unhang_section **section);
 void unhang_section_free(struct unhang_section *section);
+unhang_status unhang_thread_died(const char *name,
+                                 const char *error,
+                                 const char *place);
 unhang_status unhang_recorder_new(const struct unhang_group *group,
                                   struct unhang_recorder **recorder);
 unhang_status unhang_recorder_add(const struct unhang_recorder *recorder,

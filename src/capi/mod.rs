@@ -41,6 +41,7 @@ mod guard_options;
 mod guard_probe;
 mod guard_section;
 
+mod dead_thread;
 mod engine_call;
 mod recorder;
 

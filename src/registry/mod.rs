@@ -18,6 +18,7 @@
 
 pub(crate) mod activity;
 pub(crate) mod current;
+pub(crate) mod dead_threads;
 pub(crate) mod exit;
 mod listing;
 mod role;
