@@ -1391,6 +1391,7 @@ typedef struct unhang_group {
   size_t size;
   /**
    * From 1 to 64 bytes, the same on all members, and never used for another group of the job.
+   * A finding's summary shows it up to its first '#'.
    */
   const char *name;
   /**

@@ -45,6 +45,7 @@ pub struct unhang_group {
     /// `sizeof(unhang_group)`.
     pub size: usize,
     /// From 1 to 64 bytes, the same on all members, and never used for another group of the job.
+    /// A finding's summary shows it up to its first '#'.
     pub name: *const c_char,
     /// How many collectives this rank has called or queued on it. Sends and receives must not count.
     pub entered: i64,

@@ -12,6 +12,7 @@ use super::fold::file_name;
 use super::slow::Activity;
 use crate::calls::Part;
 use crate::inspect::{self, Frame, Gap, Language, Snapshot, Stack, Stage, State, SystemCall};
+use crate::registry::dead_threads::DeadThread;
 
 /// The one that looks, and one that is so new that it still has its parent's name.
 const OWN_THREADS: [&str; 2] = ["unhang-status", "unhang-guard"];
@@ -44,6 +45,7 @@ pub enum Item {
     Site(Frame),
     /// Its trainer's samples: the hash of a stack, an activity, and how many had both.
     Profile(Vec<(u64, Activity, u32)>),
+    Dead(DeadThread),
 }
 
 /// How far a rank has come.

@@ -34,6 +34,9 @@ impl Status {
             json!({"ranks": list(&it.ranks), "kind": kind, "summary": words::absence(&it.why)})
         });
         let gaps = self.gaps();
+        let dead = self.dead_threads().map(|(it, by)| {
+            json!({"ranks": list(by), "name": it.name, "error": it.error, "place": it.place})
+        });
         let sides = self.waits().into_iter().flat_map(|it| &it.sides);
         let doubts = self.waits().into_iter().flat_map(|it| it.doubts.iter());
         let all = json!({
@@ -54,6 +57,7 @@ impl Status {
             "progress": Value::from_iter(evidence.progress().map(progress)),
             "unanswered": Value::from_iter(absences),
             "groups": Value::from_iter(self.groups.iter().map(group)),
+            "dead_threads": Value::from_iter(dead),
             "gaps": Value::from_iter(gaps.map(|(it, by)| json!({"summary": it, "ranks": list(by)}))),
         });
         escape_for_terminals(&all.to_string())

@@ -1,8 +1,8 @@
 //! Turns the ranks' merged answers into a [`Status`]: groups with the odd ones first, a finding,
 //! and three forms to show them in.
 //!
-//! Every function is pure. Names stay text in each form. It may import the plain data of `inspect`
-//! and `calls`, and the lifeline's `RankSet`.
+//! Every function is pure. Names stay text in each form. It may import the plain data of `inspect`,
+//! `calls` and `registry`, and the lifeline's `RankSet`.
 
 mod evidence;
 mod finding;

@@ -10,6 +10,7 @@ use super::slow::Slow;
 use super::waits;
 use crate::inspect::{Frame, Stack, Stage, State};
 use crate::lifeline::RankSet;
+use crate::registry::dead_threads::DeadThread;
 
 /// Where every rank of a job was when it was asked.
 #[derive(Clone, Debug)]
@@ -134,6 +135,13 @@ impl Status {
     pub(super) fn hosts(&self) -> impl Iterator<Item = (&String, &RankSet)> {
         self.evidence.each(|item| match item {
             Item::Host(name) => Some(name),
+            _ => None,
+        })
+    }
+
+    pub(super) fn dead_threads(&self) -> impl Iterator<Item = (&DeadThread, &RankSet)> {
+        self.evidence.each(|item| match item {
+            Item::Dead(thread) => Some(thread),
             _ => None,
         })
     }

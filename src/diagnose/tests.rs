@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Absence, Evidence, Item, Progress, Silence, Status};
+use super::{Absence, Evidence, Item, Kind, Progress, Silence, Status};
 use crate::inspect::{
     Cut, Frame, Gap, Language, Snapshot, Stack, Stage, State, SystemCall, Thread,
 };
 use crate::lifeline::RankSet;
+use crate::registry::dead_threads::DeadThread;
 
 fn thread(frames: &[(&str, u32, &str)]) -> Thread {
     let frame = |&(file, line, function): &(&str, u32, &str)| Frame {
@@ -106,7 +107,7 @@ fn starved(rank: u32, odd: u32) -> (u64, Vec<Item>) {
 fn the_verdict_comes_first_and_then_the_odd_rank() {
     let status = Status::new(job(512, |rank| Some(starved(rank, 131))));
     let expected = r#"train.py, 512 ranks on 64 hosts, step 900: stuck for 41 s
-no rank was seen to advance; look first at rank 131
+rank 131 waits for prefetch "batches" at train.py:88 in main, while ranks 0-130, 132-511 are elsewhere
 
 rank 131 on node16            train.py:88 main   waits for prefetch "batches"; step 899
 rank 131 on node16, worker 2  data.py:17 __getitem__   in read() of /data/shard-0417
@@ -115,6 +116,56 @@ rank 131 on node16, prefetch "batches"
 ranks 0-130, 132-511          train.py:93 main > backward
 "#;
     assert_eq!(status.to_text(false), expected);
+}
+
+#[test]
+fn a_wait_for_a_stage_is_no_finding_if_all_wait_or_some_advance() {
+    let all_wait = job(4, |rank| Some(starved(rank, rank)));
+    let mut one_advances = job(4, |rank| Some(starved(rank, 1)));
+    one_advances.advancing = RankSet::of(0);
+    for evidence in [all_wait, one_advances] {
+        assert_eq!(Status::new(evidence).finding().kind, Kind::Unknown);
+    }
+}
+
+#[test]
+fn a_finding_is_as_still_as_its_own_ranks() {
+    let still_for = |culprit: Option<u64>| {
+        let status = Status::new(job(16, |rank| {
+            let (step, mut items) = starved(rank, 9);
+            items.extend(if rank == 9 { culprit } else { Some(0) }.map(Item::Still));
+            Some((step, items))
+        }));
+        assert_eq!(status.host_of(9), Some("node1"));
+        status.still_for().as_secs()
+    };
+    assert_eq!([None, Some(7000), Some(99_000)].map(still_for), [0, 7, 41]);
+}
+
+#[test]
+fn a_dead_thread_is_shown_under_its_rank() {
+    let dead = Item::Dead(DeadThread {
+        name: "reader".into(),
+        error: "OSError: no\u{1b} shard".into(),
+        place: Some("data.py:31 in read".into()),
+    });
+    let status = Status::new(job(3, |rank| {
+        let (step, mut items) = starved(rank, 1);
+        items.extend((rank == 1).then(|| dead.clone()));
+        Some((step, items))
+    }));
+    let text = status.to_text(false);
+    let row = text.lines().nth(4).unwrap();
+    assert!(
+        row.starts_with("rank 1, thread reader ") && !text.contains('\u{1b}'),
+        "{text}"
+    );
+    assert!(
+        row.contains("data.py:31 in read   died of OSError: no"),
+        "{text}"
+    );
+    let json: Value = serde_json::from_str(&status.to_json()).unwrap();
+    assert_eq!(json["dead_threads"][0]["ranks"], serde_json::json!([1]));
 }
 
 #[test]

@@ -19,6 +19,7 @@ use crate::text::{in_seconds, one_line};
 
 const ROWS_SHOWN: usize = 40;
 const REMARKS_SHOWN: usize = 4;
+const DEAD_SHOWN: usize = 4;
 const WIDTH: usize = 120;
 const WIDEST_NAME: usize = 36;
 /// A shorter pause is an ordinary step.
@@ -53,9 +54,26 @@ impl Status {
             .chain(finished))
         .map(|it| (it.ranks.to_string(), vec![], vec![absence(&it.why)]))
         .collect();
-        let cells = |row: &Row| (self.who(row), row.phrases.clone(), self.remarks(row));
+        let mut dead = Vec::from_iter(self.dead_threads());
+        let cells = |row: &Row| {
+            let theirs = dead.extract_if(.., |(_, ranks)| !ranks.among(&row.ranks).is_empty());
+            let theirs =
+                Vec::from_iter(theirs)
+                    .into_iter()
+                    .take(if is_full { shown } else { DEAD_SHOWN });
+            let theirs = theirs.map(|(it, ranks)| {
+                let who = format!("{ranks}, thread {}", it.name);
+                (
+                    who,
+                    Vec::from_iter(it.place.clone()),
+                    vec![format!("died of {}", it.error)],
+                )
+            });
+            let own = (self.who(row), row.phrases.clone(), self.remarks(row));
+            [own].into_iter().chain(theirs)
+        };
         let at = table.len() - usize::from(finished.is_some());
-        table.splice(at..at, rows.iter().map(cells));
+        table.splice(at..at, rows.iter().flat_map(cells));
 
         let gaps = self.gaps().take(shown.min(ROWS_SHOWN));
         let mut notes: Vec<_> = gaps.map(|(gap, ranks)| format!("{ranks}: {gap}")).collect();

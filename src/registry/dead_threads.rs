@@ -42,7 +42,6 @@ pub fn note(name: String, error: String, place: Option<String>) {
 }
 
 /// The oldest first.
-#[allow(dead_code)]
 pub fn latest() -> Vec<DeadThread> {
     kept().clone()
 }

@@ -8,7 +8,7 @@
 //!
 //! Each guarded process answers its own user and root on an abstract Unix socket, and passes the
 //! question on over the lifeline. Nothing that can be asked changes the job. This folder may import
-//! `calls`, `diagnose`, `inspect`, the lifeline and `os`, and knows nothing of the guard.
+//! `calls`, `diagnose`, `inspect`, `registry`, the lifeline and `os`, and knows nothing of the guard.
 
 mod address;
 mod client;

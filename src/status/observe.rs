@@ -11,6 +11,7 @@ use crate::os::bare_thread;
 use crate::os::join::Joinable;
 use crate::os::monitor::Monitor;
 use crate::os::process;
+use crate::registry::dead_threads;
 use crate::{Deadline, calls};
 
 const SITE_PATIENCE: Duration = Duration::from_millis(400);
@@ -34,6 +35,7 @@ pub fn items(native: Native) -> Vec<Item> {
         Item::program(&snapshot, &executable.to_string_lossy()),
         Item::still(still_for(&snapshot)),
     ];
+    items.extend(dead_threads::latest().into_iter().map(Item::Dead));
     let main = snapshot.threads.iter().find(|thread| thread.is_main);
     if main.is_some_and(|thread| thread.stack.frames.is_empty()) {
         items.extend(site());

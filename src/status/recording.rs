@@ -107,3 +107,31 @@ fn items(rank: u32, probed: Option<Record>) -> Vec<Item> {
     let host = Item::Host(crate::os::process::host_name());
     parts.chain([host]).collect()
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[test]
+    fn a_stuck_probe_is_done_without_and_its_late_record_is_never_given() {
+        let (mut recording, probes) = (Recording::new(), RefCell::new(Vec::new()));
+        let turn = |recording: &mut Recording<u8>, asker: Option<u8>| {
+            recording.askers.extend(asker);
+            (recording.advance(0, || (), |it| probes.borrow_mut().push(it))).0
+        };
+        assert_eq!(turn(&mut recording, Some(1)), [0; 0]);
+        recording.end = Deadline::Now;
+        assert_eq!(turn(&mut recording, None), [1]);
+        assert_eq!(turn(&mut recording, Some(2)), [2]);
+        assert_eq!(probes.borrow().len(), 1);
+        probes.take().remove(0).fill(|| panic!("nobody wants it"));
+
+        assert_eq!(turn(&mut recording, Some(3)), [0; 0]);
+        probes.take().remove(0).fill(Vec::new);
+        assert_eq!(turn(&mut recording, Some(4)), [3]);
+        assert_eq!(turn(&mut recording, None), [0; 0]);
+        assert_eq!(probes.borrow().len(), 1);
+    }
+}

@@ -69,3 +69,47 @@ pub fn still_for(snapshot: &Snapshot) -> Duration {
     *kept = Some([first, now]);
     span
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+    use crate::inspect::Thread;
+
+    #[test]
+    fn only_the_users_own_threads_count() {
+        let look = |own_ms: u64, housekeeping_ms: u64| {
+            let thread = |id, ms: u64| Thread {
+                id,
+                is_housekeeping: id == 2,
+                cpu_ns: ms * 1_000_000,
+                ..Thread::default()
+            };
+            let threads = vec![thread(1, own_ms), thread(2, housekeeping_ms)];
+            let snapshot = Snapshot {
+                threads,
+                ..Snapshot::default()
+            };
+            Look {
+                calls: None,
+                ..Look::new(&snapshot)
+            }
+        };
+        let first = look(500, 0);
+        assert!(look(510, 90_000).is_as(&first));
+        assert!(!look(90_000, 0).is_as(&first));
+    }
+
+    #[test]
+    fn a_grandchilds_work_counts_while_it_lives() {
+        let script = "(while kill -0 $$; do :; done 2>/dev/null) & wait";
+        let mut shell = Command::new("sh").args(["-c", script]).spawn().unwrap();
+        let end = crate::Deadline::after(Duration::from_secs(60));
+        while processes::descendants_cpu(shell.id()) <= SLACK && !end.has_passed() {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        shell.kill().and_then(|()| shell.wait()).unwrap();
+        assert!(!end.has_passed());
+    }
+}

@@ -76,6 +76,11 @@ impl Side {
         }
     }
 
+    /// What follows a '#' only keeps names apart.
+    fn short_group(&self) -> &str {
+        self.group.split('#').next().unwrap_or_default()
+    }
+
     /// Such as "broadcast (root 0, 16 bytes, float32)".
     fn signature(&self) -> String {
         let root = self.call.peer.map(|root| format!("root {root}"));
@@ -120,12 +125,19 @@ impl Finding {
                 });
                 format!(
                     "collective {} of group {} differs: {sides}",
-                    first.call.number, first.group
+                    first.call.number,
+                    first.short_group()
                 )
             }
             Kind::Deadlock => {
-                let sides = self
-                    .list(|side| format!("{} of group {}{}", waits(side), side.group, site(side)));
+                let sides = self.list(|side| {
+                    format!(
+                        "{} of group {}{}",
+                        waits(side),
+                        side.short_group(),
+                        site(side)
+                    )
+                });
                 format!("the waits form a cycle: {sides}")
             }
             Kind::Engine => format!(

@@ -300,7 +300,10 @@ impl State {
         let identity = inquiry::identity(policy, self.launch, run);
         let standing = || inquiry::standing(policy, &readings);
         let probe = inquiry::probe(policy, &readings, sampler, &self.prober);
-        if self.responder.advance(poll, identity, lifeline, standing, probe) {
+        if self
+            .responder
+            .advance(poll, identity, lifeline, standing, probe)
+        {
             self.send(Event::Asked);
         }
         self.connection
