@@ -209,7 +209,7 @@
 #define UNHANG_EXIT_FOLLOWED 75
 
 /**
- * The exit status after `stall_timeout`, or a `clean` that never returned.
+ * The exit status after `stall_timeout`, a proven deadlock, or a `clean` that never returned.
  */
 #define UNHANG_EXIT_STALLED 124
 
@@ -269,6 +269,16 @@
  * A cause: every rank finished, and a `clean` hook never returned.
  */
 #define UNHANG_CAUSE_TEARDOWN 7
+
+/**
+ * A cause: ranks are blocked in different calls at one place in a group's order.
+ */
+#define UNHANG_CAUSE_MISMATCH 8
+
+/**
+ * A cause: ranks wait for each other in a cycle.
+ */
+#define UNHANG_CAUSE_DEADLOCK 9
 
 /**
  * When the deadline passes, end the process.

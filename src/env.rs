@@ -9,8 +9,8 @@ const PREFIX: &str = "UNHANG_";
 
 /// Each variable that the library reads, less the prefix.
 #[rustfmt::skip]
-const OURS: [&str; 23] = [
-    "AGREE", "DEADLINE", "DISABLE", "FAN_OUT", "FINISH_REPORT", "FINISH_TIMEOUT", "GRACE", "INTERFACE",
+const OURS: &[&str] = &[
+    "AGREE", "DEADLINE", "DEADLOCK", "DISABLE", "FAN_OUT", "FINISH_REPORT", "FINISH_TIMEOUT", "GRACE", "INTERFACE",
     "JOB_ID", "JOIN", "NOTICE", "ON_DEADLINE", "PORTS", "PROGRESS", "PROGRESS_LOG_INTERVAL", "PROTECT",
     "RENDEZVOUS", "REPORT", "SECRET", "STALL_REPORT", "STALL_TIMEOUT", "STOP_SIGNALS", "UNREACHABLE",
 ];
@@ -43,7 +43,7 @@ fn complaint(name: &str) -> Option<String> {
             + f64::from(ours.starts_with(typed) || typed.starts_with(ours)) / 4.0
     };
     let nearest = OURS
-        .into_iter()
+        .iter()
         .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
     Some(format!(
         "{} is not a variable of unhang's, and has no effect; the nearest is {PREFIX}{nearest}",

@@ -14,7 +14,7 @@ use crate::{Error, Result, Status};
 pub const UNHANG_EXIT_FAILED: i32 = 1;
 /// The exit status of a rank that followed it. The guard turns a follower's `exit(1)` into this.
 pub const UNHANG_EXIT_FOLLOWED: i32 = 75;
-/// The exit status after `stall_timeout`, or a `clean` that never returned.
+/// The exit status after `stall_timeout`, a proven deadlock, or a `clean` that never returned.
 pub const UNHANG_EXIT_STALLED: i32 = 124;
 
 /// A failure flag: the engine raised it, so it may be the effect of another failure. The wording of
@@ -42,6 +42,10 @@ pub const UNHANG_CAUSE_STALL: i32 = 5;
 pub const UNHANG_CAUSE_UNEVEN: i32 = 6;
 /// A cause: every rank finished, and a `clean` hook never returned.
 pub const UNHANG_CAUSE_TEARDOWN: i32 = 7;
+/// A cause: ranks are blocked in different calls at one place in a group's order.
+pub const UNHANG_CAUSE_MISMATCH: i32 = 8;
+/// A cause: ranks wait for each other in a cycle.
+pub const UNHANG_CAUSE_DEADLOCK: i32 = 9;
 
 /// cbindgen:ignore
 const _: () = assert!(
@@ -55,6 +59,8 @@ const _: () = assert!(
         && CauseKind::Stall as i32 == UNHANG_CAUSE_STALL
         && CauseKind::Uneven as i32 == UNHANG_CAUSE_UNEVEN
         && CauseKind::Teardown as i32 == UNHANG_CAUSE_TEARDOWN
+        && CauseKind::Mismatch as i32 == UNHANG_CAUSE_MISMATCH
+        && CauseKind::Deadlock as i32 == UNHANG_CAUSE_DEADLOCK
 );
 
 /// An error on its way out of a guard.

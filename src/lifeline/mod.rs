@@ -26,8 +26,8 @@ pub use replica::{Replica, Replicas};
 pub(crate) use transport::addresses;
 pub use transport::{NetworkOptions, SharedSecret};
 pub use wire::{
-    CARD_CAPACITY, Card, Cause, CauseKind, Departure, FRAME_LIMIT, Fact, Frame, Holds, Position,
-    RankSet, Secret, StopRound, Verdict,
+    Bulletin, CARD_CAPACITY, Card, Cause, CauseKind, Departure, FRAME_LIMIT, Fact, Frame, Holds,
+    Position, RankSet, Secret, StopRound, Verdict,
 };
 
 pub use crate::os::poll::{Poll, Waker};

@@ -8,7 +8,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::wire::{Card, Cause, Departure, Fact, HoldLimit, Holds, Position, RankSet, StopRound};
+use super::wire::{
+    Bulletin, Card, Cause, Departure, Fact, HoldLimit, Holds, Position, RankSet, StopRound,
+};
 
 const GROUP_LIMIT: usize = 1024;
 /// Ranks whose guard numbers are further apart than this have nothing to do with each other.
@@ -20,6 +22,7 @@ pub const GENERATION_REACH: u32 = 8;
 pub enum Topic {
     Conflict,
     Signalled,
+    Bulletin,
     Departures,
     Finisher,
     Cause,
@@ -48,6 +51,7 @@ impl Topic {
 pub struct Replica {
     conflict: Option<String>,
     signalled: RankSet,
+    bulletin: Option<Reverse<Bulletin>>,
     /// By the length of the group's name, then the name.
     departures: BTreeMap<(usize, String), Departure>,
     finisher: Option<(u64, Position)>,
@@ -95,6 +99,7 @@ impl Replica {
     pub fn post(&mut self, fact: Fact) {
         let (topic, is_news) = match fact {
             Fact::Conflict(why) => (Topic::Conflict, keep_least(&mut self.conflict, why)),
+            Fact::Bulletin(it) => (Topic::Bulletin, keep_least(&mut self.bulletin, Reverse(it))),
             Fact::Signalled(ranks) => (Topic::Signalled, self.signalled.absorb(&ranks)),
             Fact::Departures(all) => (Topic::Departures, self.absorb_departures(all)),
             Fact::Finisher(time, at) => (Topic::Finisher, self.absorb_finisher(time, at)),
@@ -125,6 +130,9 @@ impl Replica {
         let some = |ranks: &RankSet| (!ranks.is_empty()).then(|| ranks.clone());
         add(Topic::Conflict, &|| {
             self.conflict.clone().map(Fact::Conflict)
+        });
+        add(Topic::Bulletin, &|| {
+            self.bulletin().cloned().map(Fact::Bulletin)
         });
         add(Topic::Signalled, &|| {
             some(&self.signalled).map(Fact::Signalled)
@@ -164,6 +172,10 @@ impl Replica {
     /// Why the ranks cannot share a lifeline.
     pub fn conflict(&self) -> Option<&str> {
         self.conflict.as_deref()
+    }
+
+    pub fn bulletin(&self) -> Option<&Bulletin> {
+        self.bulletin.as_ref().map(|latest| &latest.0)
     }
 
     pub fn cause(&self) -> Option<&Cause> {

@@ -5,13 +5,20 @@ use std::time::Duration;
 use super::options::{OnDeadline, Options};
 use crate::{Error, Result, env};
 
+const FIRST_LOOK: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub grace: Duration,
     pub deadline: Duration,
     pub protect: Duration,
     pub stall_report: Duration,
+    /// How long ranks may wait for one that does nothing. A `stall_report` that is given replaces it.
+    pub absence_report: Duration,
+    pub is_stall_report_given: bool,
     pub stall_timeout: Duration,
+    /// How long a job may be in a proven mismatch or deadlock.
+    pub deadlock: Duration,
     pub finish_report: Duration,
     pub finish_timeout: Duration,
     pub join: Duration,
@@ -33,7 +40,10 @@ impl Default for Limits {
             deadline: seconds(10),
             protect: seconds(600),
             stall_report: seconds(300),
+            absence_report: seconds(30),
+            is_stall_report_given: false,
             stall_timeout: Duration::MAX,
+            deadlock: seconds(30),
             finish_report: seconds(60),
             finish_timeout: seconds(600),
             join: seconds(3),
@@ -48,7 +58,7 @@ impl Default for Limits {
 
 impl Limits {
     /// Each limit with its variable, and what `options` gives for it.
-    fn each(&mut self, options: &Options) -> [(&mut Duration, &'static str, Option<Duration>); 11] {
+    fn each(&mut self, options: &Options) -> [(&mut Duration, &'static str, Option<Duration>); 12] {
         [
             (&mut self.grace, "UNHANG_GRACE", options.grace),
             (&mut self.deadline, "UNHANG_DEADLINE", options.deadline),
@@ -73,6 +83,7 @@ impl Limits {
                 "UNHANG_FINISH_TIMEOUT",
                 options.finish_timeout,
             ),
+            (&mut self.deadlock, "UNHANG_DEADLOCK", None),
             (&mut self.join, "UNHANG_JOIN", options.join),
             (
                 &mut self.unreachable,
@@ -93,6 +104,7 @@ impl Limits {
                 })?;
             }
         }
+        limits.is_stall_report_given = env::variable("UNHANG_STALL_REPORT").is_some();
         limits.may_exit =
             match env::variable("UNHANG_ON_DEADLINE").filter(|_| options.on_deadline.is_none()) {
                 None => !options.interactive,
@@ -107,6 +119,11 @@ impl Limits {
         Ok(limits.overridden(options))
     }
 
+    /// How long no rank may advance before the job is first examined.
+    pub fn first_look(&self) -> Duration {
+        FIRST_LOOK.min(self.deadlock).min(self.absence_report)
+    }
+
     /// These limits, but for those that `options` gives.
     pub fn overridden(mut self, options: &Options) -> Self {
         for (limit, _, argument) in self.each(options) {
@@ -115,11 +132,13 @@ impl Limits {
         self.may_exit = options
             .on_deadline
             .map_or(self.may_exit, |choice| choice == OnDeadline::Exit);
+        self.is_stall_report_given |= options.stall_report.is_some();
         self.abort_ends_job |= options.abort_ends_job;
         // No healthy job could run under a zero for these, so it means what people mean by it: off.
         let Self {
             stall_report,
             stall_timeout,
+            deadlock,
             finish_report,
             finish_timeout,
             unreachable,
@@ -128,6 +147,7 @@ impl Limits {
         for limit in [
             stall_report,
             stall_timeout,
+            deadlock,
             finish_report,
             finish_timeout,
             unreachable,
@@ -137,6 +157,9 @@ impl Limits {
             } else {
                 *limit
             };
+        }
+        if self.is_stall_report_given {
+            self.absence_report = self.stall_report;
         }
         self
     }

@@ -1,11 +1,11 @@
 //! All that passes between the policy and whoever drives it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::sections::OpenSection;
 use crate::Deadline;
 use crate::guard::config::{Failure, Limits, Sample};
-use crate::lifeline::{Cause, News, Position, RankSet};
+use crate::lifeline::{Cause, CauseKind, News, Position, RankSet};
 use crate::rank::Rank;
 
 /// What the clocks and the process show at the moment of an event.
@@ -15,6 +15,8 @@ pub struct Readings {
     /// Microseconds since 1970.
     pub time_us: u64,
     pub steps: u64,
+    /// How many calls to the engine have been recorded, if any are.
+    pub recorded_calls: Option<u64>,
     pub has_lifeline: bool,
     /// Whether everything that was to be printed or filed has been.
     pub is_written: bool,
@@ -22,6 +24,23 @@ pub struct Readings {
     pub has_save_to_make: bool,
     pub term_is_waiting: bool,
     pub interrupt_is_waiting: bool,
+}
+
+/// What asking the whole job has shown.
+#[derive(Clone, Debug, Default)]
+pub struct Diagnosis {
+    /// A mismatch or a deadlock that nothing can break any more.
+    pub proof: Option<CauseKind>,
+    /// Whether ranks wait for others that are elsewhere.
+    pub is_absence: bool,
+    /// The ranks to look at, and the first one's host.
+    pub ranks: RankSet,
+    pub host: String,
+    pub summary: String,
+    /// For how long those ranks have neither moved nor worked.
+    pub still_for: Duration,
+    /// The whole answer, if it has the stacks.
+    pub report: Option<String>,
 }
 
 #[derive(Debug)]
@@ -39,6 +58,7 @@ pub enum Event {
     News(News),
     /// Somebody is asking how far this rank has come.
     Asked,
+    Examined(Diagnosis),
     /// The engine was looked at, then.
     Sampled(Sample, Instant),
     /// This rank makes no more collectives on this group, or on any in the sample.
@@ -90,8 +110,10 @@ pub enum Action {
     },
     /// Have these ranks run their `print_stacks` hooks.
     AskForStacks(RankSet),
-    /// Print what `unhang status` would.
-    PrintStatus,
+    /// Ask the whole job, as `unhang status` does, and answer with [`Event::Examined`].
+    Examine {
+        with_stacks: bool,
+    },
     /// The process is about to end: flush its output, and print the stacks if it is stuck.
     PrepareExit {
         is_stuck: bool,

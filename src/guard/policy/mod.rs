@@ -5,6 +5,7 @@
 
 mod announcer;
 mod context;
+mod findings;
 mod losses;
 pub(super) mod machine;
 #[cfg(test)]
@@ -20,7 +21,7 @@ mod stall;
 mod state;
 mod uneven;
 
-pub use messages::{Action, Event, Readings};
+pub use messages::{Action, Diagnosis, Event, Readings};
 pub use preemption::Ruling;
 pub use sections::{Needs, OpenSection};
 pub use state::{History, LAST_WORDS, Outcome, Policy};

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::context::Context;
-use super::messages::Action;
+use super::findings::Findings;
+use super::messages::{Action, Diagnosis, Readings};
 use super::stall::{Activity, Surveys};
 use super::uneven;
 use crate::Deadline;
@@ -13,7 +14,7 @@ use crate::lifeline::{CauseKind, Fact, Position, RankSet};
 
 /// How long a rank must be seen waiting for a finished one before that counts as proof.
 const UNEVEN_PROOF: Duration = Duration::from_secs(3);
-const SAMPLE_PERIOD: Duration = Duration::from_secs(5);
+const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 const SAMPLE_PERIOD_ONCE_A_RANK_HAS_LEFT: Duration = Duration::from_millis(500);
 const SAMPLE_PERIOD_WHILE_ASKED: Duration = Duration::from_millis(50);
 /// Ranks may start a minute apart, so only a longer absence is worth a word.
@@ -33,6 +34,8 @@ pub struct Monitoring {
     /// When the next check is due at the latest.
     due: Deadline,
     surveys: Surveys,
+    findings: Findings,
+    has_advanced: bool,
     /// The agreed stop step, while this rank has not reached it.
     stop_ahead: Option<u64>,
 }
@@ -48,6 +51,8 @@ impl Monitoring {
             roll_call: None,
             due: Deadline::Never,
             surveys: Surveys::default(),
+            findings: Findings::default(),
+            has_advanced: false,
             stop_ahead: None,
         }
     }
@@ -112,9 +117,34 @@ impl Monitoring {
         self.surveys.take_answers(number, positions);
     }
 
-    pub fn note_progress(&mut self, steps: u64, now: Instant) {
-        self.activity
-            .sample(steps, self.sample.probe.collectives, now);
+    pub fn note_progress(&mut self, readings: &Readings) {
+        self.has_advanced |=
+            self.activity
+                .sample(readings.steps, self.collectives(readings), readings.now);
+    }
+
+    pub fn collectives(&self, readings: &Readings) -> Option<u64> {
+        self.sample.probe.collectives.or(readings.recorded_calls)
+    }
+
+    pub fn take_diagnosis(&mut self, found: Diagnosis, context: &mut Context) {
+        self.follow_progress(context);
+        self.findings
+            .take_diagnosis(found, self.activity.longest_pause(), context);
+    }
+
+    fn follow_progress(&mut self, context: &mut Context) {
+        if std::mem::take(&mut self.has_advanced) {
+            self.findings.resume(context);
+        }
+    }
+
+    /// Passes on what has been found, for as long as the cause is open.
+    pub fn share_findings(&mut self, is_settled: bool, context: &mut Context) {
+        self.findings.print_bulletin(context);
+        if !is_settled && !self.has_advanced {
+            self.findings.explain_timeout(context);
+        }
     }
 
     /// For a job that has not failed.
@@ -127,17 +157,21 @@ impl Monitoring {
         let stop_ahead = stop_step.filter(|&stop| context.here.step < stop);
         if std::mem::replace(&mut self.stop_ahead, stop_ahead) != stop_ahead {
             self.surveys.start_over();
+            self.findings.start_over();
         }
         if let Some((rank, host)) = unreachable {
             self.check_unreachable(rank, host, context);
         }
+        self.follow_progress(context);
         self.check_stall(context);
+        let next_look = self.findings.check(self.activity.longest_pause(), context);
         self.call_roll(context);
         let (now, period) = (context.readings.now, sample_period(context));
         self.probe_if_older(period, context);
         let next = Deadline::At(self.last_probe)
             .plus(period)
-            .min(self.next_survey(context));
+            .min(self.next_survey(context))
+            .min(next_look);
         self.due = next
             .min(self.roll_call.unwrap_or(Deadline::Never))
             .max(Deadline::At(now));
@@ -200,6 +234,12 @@ impl Monitoring {
         if self.stop_ahead.is_some() {
             let early = limits.agree.saturating_mul(2).max(Duration::from_secs(1));
             limits.stall_report = limits.stall_report.min(early);
+        } else if self.activity.idle_since().is_none() {
+            // Start-up takes as long as it takes, and only a finding is worth a word.
+            limits.stall_report = Duration::MAX;
+        }
+        if self.activity.idle_since().is_none() {
+            limits.stall_timeout = Duration::MAX;
         }
         limits
     }
@@ -213,36 +253,30 @@ impl Monitoring {
         if context.replica().finished().len() >= world_size {
             return Deadline::Never;
         }
-        let asked_to_stop = self.stop_ahead.map(|_| self.activity.since());
-        let idle_since = self.activity.idle_since().or(asked_to_stop);
-        self.surveys
-            .wake_at(place_in_line, idle_since, &self.stall_limits(context))
+        self.surveys.wake_at(
+            place_in_line,
+            self.activity.since(),
+            &self.stall_limits(context),
+        )
     }
 
     fn check_stall(&mut self, context: &mut Context) {
-        let (now, mut limits) = (context.readings.now, self.stall_limits(context));
+        let (now, limits) = (context.readings.now, self.stall_limits(context));
         if !self.surveys.is_open() && context.has_passed(self.next_survey(context)) {
             let number = self.surveys.start(context.here.clone(), now);
             context.actions.push(Action::StartSurvey(number));
         }
-        if self.activity.idle_since().is_none() {
-            limits.stall_timeout = Duration::MAX;
-        }
-        let Some(stall) = self.surveys.conclude(context.replica(), &limits, now) else {
+        let Some(mut survey) = self.surveys.conclude(context.replica(), &limits, now) else {
             return;
         };
-        match self.stop_ahead {
-            _ if stall.is_fatal => {
-                context.post(Fact::Cause(context.cause(CauseKind::Stall, &stall.report)))
+        let report = survey.stall.take().map(|(report, telling)| {
+            context.actions.push(Action::AskForStacks(telling));
+            match self.stop_ahead.filter(|_| !survey.is_fatal) {
+                Some(stop) => format!("the job is to stop at step {stop}, but {report}"),
+                None => report,
             }
-            Some(stop) => context.say(format!(
-                "the job is to stop at step {stop}, but {}",
-                stall.report
-            )),
-            None => context.say(stall.report),
-        }
-        context.actions.push(Action::PrintStatus);
-        context.actions.push(Action::AskForStacks(stall.telling));
+        });
+        self.findings.take_survey(&survey, report, context);
     }
 
     fn call_roll(&mut self, context: &mut Context) {

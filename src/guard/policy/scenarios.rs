@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::{Action, Event, Needs, OpenSection, Policy, Readings, Ruling};
+use super::{Action, Diagnosis, Event, Needs, OpenSection, Policy, Readings, Ruling};
 use crate::Deadline;
 use crate::guard::config::{Failure, Group, Limits, Sample};
 use crate::lifeline::{CauseKind, Fact, News, RankSet};
@@ -25,6 +25,10 @@ struct Cluster {
     ranks: Vec<Process>,
     now: Instant,
     start: Instant,
+    /// What asking the job shows, and how often it has been asked without and with stacks.
+    diagnosis: Diagnosis,
+    examinations: [u32; 2],
+    mail: Vec<(usize, News)>,
 }
 
 impl Cluster {
@@ -33,6 +37,9 @@ impl Cluster {
         let mut cluster = Self {
             ranks: Vec::new(),
             now: start,
+            diagnosis: Diagnosis::default(),
+            examinations: [0; 2],
+            mail: Vec::new(),
             start,
         };
         (0..size).for_each(|rank| cluster.enter(rank, size, 0));
@@ -65,11 +72,17 @@ impl Cluster {
     }
 
     fn send(&mut self, rank: usize, event: Event) {
+        let others: Vec<_> = self
+            .living()
+            .into_iter()
+            .filter(|&other| other != rank)
+            .collect();
         let process = &mut self.ranks[rank];
         let readings = Readings {
             now: self.now,
             time_us: 1_000_000 + (self.now - self.start).as_micros() as u64,
             steps: process.steps,
+            recorded_calls: None,
             has_lifeline: true,
             is_written: true,
             has_save_to_make: false,
@@ -88,6 +101,34 @@ impl Cluster {
                         let mut sample = process.sample.clone();
                         sample.groups.retain(|_| wants_groups);
                         events.push(Event::Sampled(sample, self.now));
+                    }
+                    Action::StartSurvey(number) => {
+                        let survey = || News::Survey {
+                            origin: rank as u32,
+                            number,
+                        };
+                        self.mail
+                            .extend(others.iter().map(|&other| (other, survey())));
+                    }
+                    Action::AnswerSurvey {
+                        origin,
+                        number,
+                        here,
+                    } => {
+                        self.mail.push((
+                            origin as usize,
+                            News::Positions {
+                                number,
+                                positions: vec![here],
+                            },
+                        ));
+                    }
+                    Action::Examine { with_stacks } => {
+                        self.examinations[usize::from(with_stacks)] += 1;
+                        let found = self.diagnosis.clone();
+                        let report =
+                            (with_stacks || found.proof.is_some()).then(|| "the stacks".into());
+                        events.push(Event::Examined(Diagnosis { report, ..found }));
                     }
                     _ => {}
                 }
@@ -136,6 +177,9 @@ impl Cluster {
         let until = self.now + Duration::from_secs_f64(seconds);
         while self.now < until {
             self.share_facts();
+            for (rank, news) in std::mem::take(&mut self.mail) {
+                self.send(rank, Event::News(news));
+            }
             for rank in self.living() {
                 self.send(rank, Event::Check(None));
                 let controls = self.ranks[rank].policy.controls();
@@ -176,6 +220,29 @@ impl Cluster {
         // Other groups make the totals differ, as they do in a pipeline.
         sample.probe.collectives = Some(entered + 10 * rank as u64);
         sample.clone()
+    }
+
+    fn step(&mut self) {
+        self.ranks.iter_mut().for_each(|process| process.steps += 1);
+    }
+
+    /// From now on, asking the job names rank 1.
+    fn blame(&mut self, proof: Option<CauseKind>, is_working: bool) {
+        self.diagnosis = Diagnosis {
+            proof,
+            is_absence: proof.is_none(),
+            ranks: RankSet::of(1),
+            summary: "it is rank 1".into(),
+            still_for: Duration::from_secs(if is_working { 0 } else { 5 }),
+            ..Diagnosis::default()
+        };
+    }
+
+    fn lines(&self) -> Vec<usize> {
+        self.ranks
+            .iter()
+            .map(|process| process.said.len())
+            .collect()
     }
 
     fn causes(&self) -> Vec<Option<(CauseKind, u32)>> {
@@ -322,6 +389,85 @@ fn all_ranks_agree_on_a_stop_beyond_the_highest_count() {
             .iter()
             .all(|it| it.policy.ruling() == Ruling::StopAt(14))
     );
+}
+
+#[test]
+fn a_proof_is_reported_at_5_s_and_ends_the_job_at_30() {
+    let mut job = Cluster::new(3);
+    job.blame(Some(CauseKind::Mismatch), false);
+    job.run(4.9);
+    assert_eq!(job.lines(), [0; 3]);
+    job.run(24.9);
+    assert_eq!((job.lines(), job.causes()), (vec![1, 1, 0], vec![None; 3]));
+    job.run(2.0);
+    assert_eq!(job.causes(), [Some((CauseKind::Mismatch, 1)); 3]);
+    assert_eq!(job.statuses(), [Some(124); 3]);
+}
+
+#[test]
+fn a_proof_that_no_longer_holds_or_lies_in_a_section_ends_nothing() {
+    for is_protected in [false, true] {
+        let mut job = Cluster::new(2);
+        job.blame(Some(CauseKind::Deadlock), false);
+        job.run(10.0);
+        match is_protected {
+            true => job.protect(1, 0, 1, Needs::Trainers),
+            false => job.blame(None, true),
+        }
+        job.run(100.0);
+        assert_eq!(job.causes(), [None; 2]);
+    }
+}
+
+#[test]
+fn an_idle_absent_rank_is_reported_once_at_30_s_and_so_is_its_return() {
+    let mut job = Cluster::new(3);
+    job.blame(None, false);
+    job.run(29.9);
+    assert_eq!(job.lines(), [0; 3]);
+    job.run(0.5);
+    assert_eq!(job.lines(), [1, 1, 0]);
+    job.run(400.0);
+    job.step();
+    job.run(1.0);
+    assert_eq!(
+        job.ranks[1].said,
+        ["the stacks", "the job moves again, after 430 s"]
+    );
+    assert_eq!((job.lines(), job.causes()), (vec![2, 2, 0], vec![None; 3]));
+}
+
+#[test]
+fn a_rank_that_works_or_a_pause_that_is_usual_is_not_worth_a_word() {
+    let mut job = Cluster::new(2);
+    job.step();
+    job.blame(None, true);
+    job.run(100.0);
+    assert!(
+        job.examinations.iter().sum::<u32>() <= 8,
+        "{:?}",
+        job.examinations
+    );
+    job.step();
+    job.blame(None, false);
+    let stacks_taken = job.examinations[1];
+    job.run(200.0);
+    assert_eq!(
+        (job.lines(), job.examinations[1]),
+        (vec![0; 2], stacks_taken)
+    );
+}
+
+#[test]
+fn the_finding_takes_the_place_of_an_engines_timeout() {
+    let mut job = Cluster::new(3);
+    job.blame(None, true);
+    job.run(10.0);
+    job.raise(2, "gloo: Timed out waiting 10000ms");
+    job.run(0.5);
+    assert_eq!(job.causes(), [Some((CauseKind::Stall, 1)); 3]);
+    let words = "it is rank 1; the engine then gave up on rank 2: gloo: Timed out waiting 10000ms";
+    assert_eq!(job.ranks[2].said, [format!("rank 2 stops: {words}")]);
 }
 
 /// Whatever fails and when, every rank ends, names one cause, and outlives every section that holds.

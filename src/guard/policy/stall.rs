@@ -1,6 +1,6 @@
 //! Finds out whether any rank still advances, and says where they all are if none does.
 //!
-//! A healthy job sends nothing. An idle rank asks the others, and low ranks ask first, so that one
+//! A job that advances sends nothing. An idle rank asks the others, and low ranks ask first, so that one
 //! survey serves all.
 
 use std::collections::BTreeMap;
@@ -16,6 +16,7 @@ use crate::lifeline::{Position, RankSet, Replica};
 pub struct Activity {
     counts: (u64, u64),
     since: Instant,
+    longest_pause: Duration,
 }
 
 impl Activity {
@@ -23,14 +24,30 @@ impl Activity {
         Self {
             counts: (0, 0),
             since: now,
+            longest_pause: Duration::ZERO,
         }
     }
 
-    pub fn sample(&mut self, step: u64, collectives: Option<u64>, now: Instant) {
+    /// Gives whether it has advanced.
+    pub fn sample(&mut self, step: u64, collectives: Option<u64>, now: Instant) -> bool {
         let counts = (step, collectives.unwrap_or(0));
-        if counts != self.counts {
-            *self = Self { counts, since: now };
+        let has_advanced = counts != self.counts;
+        if has_advanced {
+            let pause = self
+                .idle_since()
+                .map_or(Duration::ZERO, |since| now - since);
+            *self = Self {
+                counts,
+                since: now,
+                longest_pause: self.longest_pause.max(pause),
+            };
         }
+        has_advanced
+    }
+
+    /// The longest that it has come back from, once it had begun.
+    pub fn longest_pause(&self) -> Duration {
+        self.longest_pause
     }
 
     /// Leaves out a time in which the whole process did not run.
@@ -52,11 +69,17 @@ impl Activity {
     }
 }
 
-pub struct Stall {
-    pub report: String,
-    /// The ranks whose stacks would tell the most.
-    pub telling: RankSet,
+/// What the ranks have answered.
+pub struct Survey {
+    /// How long ago any of them last advanced.
+    pub idle: Duration,
+    /// The sum of all counts.
+    pub total: u64,
+    pub is_protected: bool,
+    /// Whether the stall timeout has passed.
     pub is_fatal: bool,
+    /// A stall that is news: its report, and the ranks whose stacks would tell the most.
+    pub stall: Option<(String, RankSet)>,
 }
 
 #[derive(Default)]
@@ -69,7 +92,10 @@ pub struct Surveys {
 }
 
 fn threshold(limits: &Limits) -> Duration {
-    limits.stall_report.min(limits.stall_timeout)
+    limits
+        .stall_report
+        .min(limits.stall_timeout)
+        .min(limits.first_look())
 }
 
 fn patience(limits: &Limits) -> Duration {
@@ -82,13 +108,12 @@ fn turn(rank: u32, limits: &Limits) -> Duration {
 }
 
 impl Surveys {
-    pub fn wake_at(&self, rank: u32, idle_since: Option<Instant>, limits: &Limits) -> Deadline {
-        match (&self.open, idle_since) {
-            (Some((opened, _)), _) => Deadline::At(*opened).plus(patience(limits)),
-            (None, Some(since)) => Deadline::At(since)
+    pub fn wake_at(&self, rank: u32, idle_since: Instant, limits: &Limits) -> Deadline {
+        match &self.open {
+            Some((opened, _)) => Deadline::At(*opened).plus(patience(limits)),
+            None => Deadline::At(idle_since)
                 .plus(turn(rank, limits))
                 .max(self.not_before.unwrap_or(Deadline::Now)),
-            (None, None) => Deadline::Never,
         }
     }
 
@@ -127,8 +152,8 @@ impl Surveys {
         }
     }
 
-    /// Closes the survey if all have answered or its time is up, and gives a stall that is news.
-    pub fn conclude(&mut self, replica: &Replica, limits: &Limits, now: Instant) -> Option<Stall> {
+    /// Closes the survey if all have answered or its time is up.
+    pub fn conclude(&mut self, replica: &Replica, limits: &Limits, now: Instant) -> Option<Survey> {
         let expected = replica.joined().without(replica.gone()).len() as usize;
         let (_, answers) = self.open.take_if(|(opened, answers)| {
             answers.len() >= expected || now - *opened >= patience(limits)
@@ -141,7 +166,7 @@ impl Surveys {
         } else {
             Duration::ZERO
         });
-        let next = [limits.stall_report, timeout]
+        let next = [limits.stall_report, timeout, limits.first_look()]
             .into_iter()
             .filter_map(|limit| limit.checked_sub(idle))
             .fold(threshold(limits), Duration::min);
@@ -152,19 +177,25 @@ impl Surveys {
                 .wrapping_add(at.collectives.unwrap_or(0))
         });
         let is_fatal = idle >= timeout;
-        if !is_fatal && (idle < limits.stall_report || self.reported.replace(total) == Some(total))
-        {
-            return None;
-        }
-        let (whereabouts, telling) = describe(&answers, replica);
-        let limit = if is_fatal { " (stall_timeout)" } else { "" };
-        Some(Stall {
-            report: format!(
-                "no rank has advanced for {}{limit}: {whereabouts}",
-                in_seconds(idle)
-            ),
-            telling,
+        let is_news = is_fatal
+            || (idle >= limits.stall_report && self.reported.replace(total) != Some(total));
+        let stall = is_news.then(|| {
+            let (whereabouts, telling) = describe(&answers, replica);
+            let (span, limit) = (
+                in_seconds(idle),
+                if is_fatal { " (stall_timeout)" } else { "" },
+            );
+            (
+                format!("no rank has advanced for {span}{limit}: {whereabouts}"),
+                telling,
+            )
+        });
+        Some(Survey {
+            idle,
+            total,
+            is_protected,
             is_fatal,
+            stall,
         })
     }
 }

@@ -119,9 +119,7 @@ impl Policy {
             } = &mut self.parts;
             machine.excuse(monitoring.excuse_pause(readings.now));
         }
-        self.parts
-            .monitoring
-            .note_progress(readings.steps, readings.now);
+        self.parts.monitoring.note_progress(readings);
         let context = &mut Context {
             here: self.position(readings),
             world_size: self.rank.world_size,
@@ -159,7 +157,7 @@ impl Policy {
             rank: self.rank.rank,
             host: self.host.clone(),
             step: readings.steps,
-            collectives: self.parts.monitoring.sample().probe.collectives,
+            collectives: self.parts.monitoring.collectives(readings),
             label: self.label.clone(),
             is_protected: self.section_count() > 0,
             is_finished: self.replica().finished().contains(self.rank.rank),
@@ -352,6 +350,7 @@ impl Parts {
                 self.monitoring.check(unreachable, stop_step, context);
             }
             Event::Asked if is_running => self.monitoring.probe_for_an_answer(context),
+            Event::Examined(found) => self.monitoring.take_diagnosis(found, context),
             Event::News(news) => self.take_news(news, context),
             // After a failure that has only been named, the counts still go into its description.
             Event::Sampled(sample, taken) if !self.machine.is_cleaning() => {
@@ -404,6 +403,8 @@ impl Parts {
         self.preemption.advance(context);
         self.carry.update(context);
         self.announcer.explain(self.monitoring.sample(), context);
+        self.monitoring
+            .share_findings(self.announcer.is_settled(), context);
         let view = loop {
             let advanced = self
                 .monitoring

@@ -8,7 +8,7 @@ use crate::text;
 pub const EXIT_FAILED: i32 = 1;
 /// The status of a rank that followed it.
 pub const EXIT_FOLLOWED: i32 = 75;
-/// The status of every rank after a stall, or a `clean` that never returned.
+/// The status of every rank after a stall, a deadlock, or a `clean` that never returned.
 pub const EXIT_STALLED: i32 = 124;
 
 const MESSAGE_LIMIT: usize = 4000;
@@ -178,6 +178,8 @@ impl Cause {
             CauseKind::Lost => format!("rank {rank} on {host} was lost: {message}"),
             CauseKind::Unreachable => format!("rank {rank} on {host} is unreachable: {message}"),
             CauseKind::Stall | CauseKind::Uneven => message.clone(),
+            CauseKind::Mismatch => format!("mismatch: {message}"),
+            CauseKind::Deadlock => format!("deadlock: {message}"),
         };
         text::one_line(&text::cut(summary, SUMMARY_LIMIT))
     }
@@ -192,6 +194,11 @@ impl Cause {
         self.kind == CauseKind::Engine && mentions(&self.message, &BROKEN_CONNECTION)
     }
 
+    /// Whether the engine has grown tired of waiting, which says nothing of why it had to.
+    pub(crate) fn is_a_timeout(&self) -> bool {
+        self.kind == CauseKind::Engine && mentions(&self.message, &["timed out", "timeout"])
+    }
+
     /// Whether the error was raised on this rank.
     pub fn was_raised_by(&self, rank: u32) -> bool {
         let is_an_error = matches!(self.kind, CauseKind::Error | CauseKind::Engine)
@@ -202,7 +209,9 @@ impl Cause {
     /// The status with which this rank should end.
     pub fn exit_status(&self, rank: u32) -> i32 {
         match self.kind {
-            CauseKind::Stall | CauseKind::Teardown => EXIT_STALLED,
+            CauseKind::Stall | CauseKind::Teardown | CauseKind::Mismatch | CauseKind::Deadlock => {
+                EXIT_STALLED
+            }
             _ if self.was_raised_by(rank) => EXIT_FAILED,
             _ => EXIT_FOLLOWED,
         }

@@ -1,12 +1,13 @@
-//! What the guard tells `unhang status` of this rank.
+//! What the guard tells `unhang status` of this rank, and what it learns from asking the job itself.
 
 use std::time::Duration;
 
 use super::executor::Executor;
 use super::member::Sampler;
-use crate::diagnose::{Phase, Progress};
-use crate::guard::policy::{Policy, Readings};
-use crate::status::{Identity, Roster, Standing, Wanted};
+use crate::diagnose::{Kind, Phase, Progress};
+use crate::guard::policy::{Diagnosis, Policy, Readings};
+use crate::lifeline::CauseKind;
+use crate::status::{self, Identity, Roster, Standing, Wanted};
 
 pub fn identity(policy: &Policy, launch: u32, run: Option<u64>) -> Identity {
     Identity {
@@ -55,5 +56,36 @@ pub fn standing(policy: &Policy, readings: &Readings) -> Standing {
             finished,
             lost: replica.lost().clone(),
         }),
+    }
+}
+
+/// It may take seconds, so the guard's thread never calls it.
+pub fn examine(with_stacks: bool) -> Diagnosis {
+    let Some(status) = status::examine(with_stacks) else {
+        let report = with_stacks.then(|| "no stacks: the job cannot be asked".to_owned());
+        return Diagnosis {
+            report,
+            ..Diagnosis::default()
+        };
+    };
+    let finding = status.finding();
+    let proof = match finding.kind {
+        Kind::Mismatch if finding.proven => Some(CauseKind::Mismatch),
+        Kind::Deadlock if finding.proven => Some(CauseKind::Deadlock),
+        _ => None,
+    };
+    let host = finding
+        .ranks
+        .iter()
+        .next()
+        .and_then(|rank| status.host_of(rank));
+    Diagnosis {
+        proof,
+        is_absence: finding.kind == Kind::Absent,
+        ranks: finding.ranks.clone(),
+        host: host.unwrap_or("an unknown host").to_owned(),
+        summary: finding.summary.clone(),
+        still_for: status.still_for(),
+        report: (with_stacks || proof.is_some()).then(|| status.to_text(false)),
     }
 }

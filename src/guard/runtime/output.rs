@@ -9,7 +9,7 @@ use super::executor::Executor;
 use super::member::{Flush, PrintStacks};
 use crate::guard::policy::LAST_WORDS;
 use crate::os::{output, process};
-use crate::{Deadline, file, status, text};
+use crate::{Deadline, file, text};
 
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -18,7 +18,6 @@ pub struct Output {
     printer: Executor,
     filer: Executor,
     stack_printer: Executor,
-    reporter: Executor,
 }
 
 impl Output {
@@ -29,12 +28,11 @@ impl Output {
             printer,
             filer,
             stack_printer,
-            reporter: Executor::new("unhang-report"),
         }
     }
 
     pub fn is_written(&self) -> bool {
-        self.reporter.is_idle() && self.printer.is_idle() && self.filer.is_idle()
+        self.printer.is_idle() && self.filer.is_idle()
     }
 
     pub fn say(&self, scope: Option<&str>, message: &str) {
@@ -73,16 +71,6 @@ impl Output {
         }
     }
 
-    /// The whole job's stacks, in this one log.
-    pub fn print_status(&self) {
-        let output = self.clone();
-        self.reporter.push(move || match status::of_own_job() {
-            Ok(None) => {}
-            Ok(Some(status)) => output.say(None, &status.to_text(false)),
-            Err(why) => output.say(None, &format!("no stacks: {why}")),
-        });
-    }
-
     /// The last output of a process that is about to be ended.
     pub fn close(&self, flush: Option<Flush>, print_stacks: Option<PrintStacks>) {
         self.printer
@@ -111,13 +99,7 @@ impl Output {
         self.printer.drain(deadline);
     }
 
-    pub fn executors(&self) -> [Executor; 4] {
-        [
-            &self.reporter,
-            &self.printer,
-            &self.filer,
-            &self.stack_printer,
-        ]
-        .map(Clone::clone)
+    pub fn executors(&self) -> [Executor; 3] {
+        [&self.printer, &self.filer, &self.stack_printer].map(Clone::clone)
     }
 }

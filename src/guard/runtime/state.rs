@@ -14,7 +14,7 @@ use super::member::{Member, Sampler};
 use super::output::Output;
 use super::steps::STEPS;
 use super::watchdog::Watchdog;
-use crate::guard::config::{self, HookKind, Sample, Settings};
+use crate::guard::config::{self, HookKind, Settings};
 use crate::guard::policy::{Action, Event, History, LAST_WORDS, Policy, Readings};
 use crate::guard::report::cause::EXIT_FAILED;
 use crate::guard::report::documents;
@@ -24,9 +24,7 @@ use crate::os::signals::{self, SIGINT, SIGTERM};
 use crate::os::{process, wakeup};
 use crate::rank::Rank;
 use crate::status::{Identity, Responder};
-use crate::{Deadline, Error, Result, Status, registry, text};
-
-type TimedSample = (Sample, Instant);
+use crate::{Deadline, Error, Result, Status, calls, registry, text};
 
 pub struct State {
     policy: Policy,
@@ -38,7 +36,9 @@ pub struct State {
     output: Output,
     canceller: Executor,
     prober: Executor,
-    samples: (Sender<TimedSample>, Receiver<TimedSample>),
+    examiner: Executor,
+    /// What those two have found.
+    results: (Sender<Event>, Receiver<Event>),
     report_path: Option<PathBuf>,
     scope: Option<String>,
     /// Whether SIGTERM and SIGINT are held.
@@ -67,7 +67,8 @@ impl State {
             output,
             canceller: Executor::new("unhang-cancel"),
             prober: Executor::new("unhang-probe"),
-            samples: channel(),
+            examiner: Executor::new("unhang-examine"),
+            results: channel(),
             report_path: None,
             scope: None,
             held: [false; 2],
@@ -146,6 +147,7 @@ impl State {
             now: Instant::now(),
             time_us: now_us(),
             steps: STEPS.get().count(),
+            recorded_calls: calls::total(),
             has_lifeline: self.has_lifeline(),
             is_written: self.policy.is_failing()
                 && self.output.is_written()
@@ -208,7 +210,11 @@ impl State {
             Action::PrintStacks => self
                 .output
                 .print_stacks(self.hook(|member| &member.print_stacks)?),
-            Action::PrintStatus => self.output.print_status(),
+            Action::Examine { with_stacks } => {
+                let results = self.results.0.clone();
+                self.examiner
+                    .push(move || _ = results.send(Event::Examined(inquiry::examine(with_stacks))));
+            }
             Action::AskForStacks(ranks) => {
                 let others = ranks.without(&RankSet::of(rank));
                 if !others.is_empty() {
@@ -227,12 +233,13 @@ impl State {
                     .push(move || registry::cancel_read_ahead(&reason));
             }
             Action::Probe { wants_groups } => {
-                let (sampler, samples) = (
+                let (sampler, results) = (
                     self.sampler().filter(|_| self.prober.is_idle())?,
-                    self.samples.0.clone(),
+                    self.results.0.clone(),
                 );
-                self.prober
-                    .push(move || _ = samples.send((sampler(wants_groups), Instant::now())));
+                self.prober.push(move || {
+                    _ = results.send(Event::Sampled(sampler(wants_groups), Instant::now()))
+                });
             }
             Action::LookUp(ranks) => self.connection.look_up(ranks),
             Action::StartSurvey(number) => self
@@ -274,14 +281,11 @@ impl State {
             self.work_locally(why);
         }
         self.connection.look_up(Vec::new());
-        if let Some((sample, taken)) = self
-            .samples
-            .1
-            .try_iter()
-            .last()
-            .filter(|_| self.policy.is_running())
-        {
-            self.send(Event::Sampled(sample, taken));
+        while let Ok(result) = self.results.1.try_recv() {
+            // A late sample must not replace the one that was taken as the guard was left.
+            if self.policy.is_running() || !matches!(result, Event::Sampled(..)) {
+                self.send(result);
+            }
         }
         let now = Instant::now();
         self.send(Event::Check(self.connection.unreachable()));
@@ -464,7 +468,13 @@ impl State {
     /// Gives the executors to wait for, and what to drop afterwards, as it may run the user's code.
     pub(super) fn dismantle(&mut self) -> (Vec<Executor>, impl Sized + use<>) {
         self.watchdog.dismiss();
-        let own = [self.connection.executor(), &self.prober, &self.canceller].map(Clone::clone);
+        let own = [
+            self.connection.executor(),
+            &self.prober,
+            &self.examiner,
+            &self.canceller,
+        ]
+        .map(Clone::clone);
         let executors = [&self.output.executors()[..], &own].concat();
         (
             executors,

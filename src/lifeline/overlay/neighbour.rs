@@ -153,6 +153,12 @@ impl Neighbour {
     }
 
     pub fn queue(&mut self, frame: &Frame) {
+        if let Frame::Fact(fact) = frame
+            && self.card.is_first_release()
+            && let Some(older) = fact.for_first_release()
+        {
+            return self.queue(&Frame::Fact(older));
+        }
         if !self.has_said_farewell && (frame.is_of_first_release() || !self.card.is_first_release())
         {
             self.link.queue(frame);

@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::RankSet;
 
+const BULLETIN_LIMIT: usize = 16 << 10;
+
 /// What ended the job. The values are those of the C API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -23,6 +25,10 @@ pub enum CauseKind {
     Uneven = 6,
     /// Every rank finished, and a `clean` hook never returned.
     Teardown = 7,
+    /// Ranks are blocked in different calls at one place in a group's order.
+    Mismatch = 8,
+    /// Ranks wait for each other in a cycle.
+    Deadlock = 9,
 }
 
 /// The failure that ended the job. The least one wins, so the order of the fields matters.
@@ -107,6 +113,25 @@ pub struct Departure {
     pub position: Position,
 }
 
+/// Words for another rank's log. The one with the highest number replaces the others.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Bulletin {
+    pub number: u64,
+    pub reader: u32,
+    pub text: String,
+}
+
+impl Bulletin {
+    pub fn new(number: u64, reader: u32, text: &str) -> Self {
+        let text = crate::text::cut(text.to_owned(), BULLETIN_LIMIT);
+        Self {
+            number,
+            reader,
+            text,
+        }
+    }
+}
+
 /// A part of a replica.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fact {
@@ -125,9 +150,24 @@ pub enum Fact {
     Signalled(RankSet),
     Departures(Vec<Departure>),
     HoldLimits(Vec<(HoldLimit, RankSet)>),
+    Bulletin(Bulletin),
 }
 
 impl Fact {
+    /// A cause of a kind that the first release lacks, as the stall that it would have seen.
+    pub fn for_first_release(&self) -> Option<Self> {
+        let Self::Cause(cause) = self else {
+            return None;
+        };
+        let kind = CauseKind::Stall;
+        (cause.kind > CauseKind::Teardown).then(|| {
+            Self::Cause(Cause {
+                kind,
+                ..cause.clone()
+            })
+        })
+    }
+
     /// The first release takes any other for garbage.
     pub fn is_of_first_release(&self) -> bool {
         use Fact::*;

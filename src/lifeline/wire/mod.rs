@@ -11,7 +11,7 @@ mod record;
 
 pub use card::{ADDRESS_LIMIT, CARD_CAPACITY, Card, PROTOCOL, Secret};
 pub use facts::{
-    Cause, CauseKind, Departure, Fact, HoldLimit, Holds, Position, StopRound, Verdict,
+    Bulletin, Cause, CauseKind, Departure, Fact, HoldLimit, Holds, Position, StopRound, Verdict,
 };
 pub use frame::{FRAME_LIMIT, Frame, Introduction, Proof, Purpose, STRANGER_LIMIT};
 pub use rank_set::RankSet;

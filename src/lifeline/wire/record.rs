@@ -126,6 +126,10 @@ fn samples() -> Vec<(String, Frame)> {
         ("told", Frame::Fact(Fact::Told(ranks()))),
         ("gone", Frame::Fact(Fact::Gone(ranks()))),
         ("lost", Frame::Fact(Fact::Lost(ranks()))),
+        (
+            "bulletin",
+            Frame::Fact(Fact::Bulletin(Bulletin::new(1, 2, "b"))),
+        ),
         ("signalled", Frame::Fact(Fact::Signalled(ranks()))),
         (
             "departures",
@@ -178,7 +182,17 @@ fn samples() -> Vec<(String, Frame)> {
     .map(|(name, frame)| (name.to_owned(), frame))
     .into();
     use CauseKind::*;
-    let kinds = [Error, Engine, Lost, Unreachable, Stall, Uneven, Teardown];
+    let kinds = [
+        Error,
+        Engine,
+        Lost,
+        Unreachable,
+        Stall,
+        Uneven,
+        Teardown,
+        Mismatch,
+        Deadlock,
+    ];
     samples.extend(kinds.map(|kind| {
         (
             format!("cause-{}", serde_json::json!(kind).as_str().unwrap()),
