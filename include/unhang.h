@@ -321,6 +321,12 @@
 #define UNHANG_HOOK_ON_FAILURE 3
 
 /**
+ * A hook's kind: it writes the engine's own diagnostics. After a failure it runs on a library thread,
+ * even while the trainer is stuck, and holds every rank's exit for up to 10 s.
+ */
+#define UNHANG_HOOK_DUMP 4
+
+/**
  * A card is ASCII, and fits in this many bytes with its NUL.
  */
 #define UNHANG_CARD_CAPACITY 1024

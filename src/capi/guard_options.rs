@@ -31,6 +31,9 @@ pub const UNHANG_HOOK_CLEAN: i64 = 1;
 pub const UNHANG_HOOK_ABORT: i64 = 2;
 /// A hook's kind: as the option `on_failure`.
 pub const UNHANG_HOOK_ON_FAILURE: i64 = 3;
+/// A hook's kind: it writes the engine's own diagnostics. After a failure it runs on a library thread,
+/// even while the trainer is stuck, and holds every rank's exit for up to 10 s.
+pub const UNHANG_HOOK_DUMP: i64 = 4;
 /// A card is ASCII, and fits in this many bytes with its NUL.
 pub const UNHANG_CARD_CAPACITY: usize = 1024;
 
@@ -327,6 +330,7 @@ fn listed_hook(listed: &unhang_hook, owner: &Arc<Context>) -> Result<Option<(Hoo
         UNHANG_HOOK_CLEAN => (HookKind::Clean, "clean"),
         UNHANG_HOOK_ABORT => (HookKind::Abort, "abort"),
         UNHANG_HOOK_ON_FAILURE => (HookKind::OnFailure, "on_failure"),
+        UNHANG_HOOK_DUMP => (HookKind::Dump, "dump"),
         other => {
             return Err(Error::invalid(format!(
                 "a hook's kind is {other}; pass an UNHANG_HOOK_ value"

@@ -112,11 +112,6 @@ pub fn ask(options: &Options) -> Result<Status> {
     Ok(Status::new(evidence))
 }
 
-/// For a report. `None` once this process's guard has ended.
-pub fn of_own_job() -> Result<Option<Status>> {
-    look_inward(true)
-}
-
 /// Who waits for whom in this process's job. It has stacks if asked to, or if the finding is proven.
 /// It takes seconds if a rank is silent. `None` once the guard has ended, or if it cannot be asked.
 pub fn examine(with_stacks: bool) -> Option<Status> {

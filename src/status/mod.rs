@@ -27,7 +27,7 @@ pub use crate::diagnose::Status;
 pub(crate) use address::Identity;
 #[doc(hidden)]
 pub use gather::examine;
-pub(crate) use gather::of_own_job;
+
 pub use gather::{Options, Target, ask};
 pub(crate) use protocol::Roster;
 pub(crate) use recording::Wanted;

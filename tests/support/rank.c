@@ -60,6 +60,9 @@ static unhang_status abort_group(void* context) {
 static unhang_status second_clean(void* context) {
   return (void)context, hook("clean", "HOOK_second");
 }
+static unhang_status dump(void* context) {
+  return (void)context, usleep(700000), hook("dumped", "HOOK_dump");
+}
 static unhang_status save(void* context) { return (void)context, hook("save", "HOOK_save"); }
 
 static void print_stacks(int32_t exiting, void* context) {
@@ -104,15 +107,17 @@ static long count_jumps(int number) {
 }
 
 static unhang_status enter(long context) {
-  const unhang_hook second = {.kind = UNHANG_HOOK_CLEAN, .run = second_clean};
+  const unhang_hook more[] = {
+      {.kind = UNHANG_HOOK_CLEAN, .run = getenv("HOOK_second") ? second_clean : NULL},
+      {.kind = UNHANG_HOOK_DUMP, .run = getenv("HOOK_dump") ? dump : NULL}};
   unhang_guard_options options = {.size = sizeof options,
                                   .clean = clean,
                                   .abort = abort_group,
                                   .on_failure = getenv("HOOK_save") ? save : NULL,
                                   .print_stacks = print_stacks,
                                   .probe = probe,
-                                  .hooks = &second,
-                                  .hook_count = getenv("HOOK_second") != NULL,
+                                  .hooks = more,
+                                  .hook_count = 2,
                                   .context = (void*)context};
   unhang_status status = unhang_guard_new(&options, &guards[depth]);
   depth += status == UNHANG_OK;

@@ -29,6 +29,8 @@ pub enum HookKind {
     Clean,
     Abort,
     OnFailure,
+    /// Runs on a library thread of every rank, once the cause is settled.
+    Dump,
 }
 
 /// What the deadline does when it passes.

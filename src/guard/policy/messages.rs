@@ -22,6 +22,8 @@ pub struct Readings {
     pub is_written: bool,
     /// Whether an `on_failure` hook has yet to run.
     pub has_save_to_make: bool,
+    /// Whether a dump hook has yet to run, or is running.
+    pub has_dump_to_write: bool,
     pub term_is_waiting: bool,
     pub interrupt_is_waiting: bool,
 }
@@ -96,6 +98,8 @@ pub enum Action {
     WriteReport(Cause),
     PrintStacks,
     CancelReadAhead(String),
+    /// Run the dump hooks.
+    Dump,
     /// Look at the engine. Listing its groups may be slow, so that is done only on request.
     Probe {
         wants_groups: bool,

@@ -24,6 +24,9 @@ use crate::rank::Rank;
 /// How long the last message, the flush and the stacks get before the process ends without them.
 pub const LAST_WORDS: Duration = Duration::from_millis(200);
 
+/// How long after the failure the engine's diagnostics hold the exit.
+const DUMP_PATIENCE: Duration = Duration::from_secs(10);
+
 /// The failure that ended the job, as this rank sees it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -467,6 +470,7 @@ impl Parts {
         let unfound = later().fold(left, |left, (_, later)| left.without(later.joined()));
         let leaves_processes = replica.lost().is_empty()
             && cause.is_none_or(|cause| cause.was_raised_by(cause.reporter));
+        let dump = (cause.is_some() && context.readings.has_dump_to_write).then_some(DUMP_PATIENCE);
         View {
             has_cause: cause.is_some(),
             explanation_wait: announcer::explanation_wait(replica, is_linked),
@@ -477,11 +481,14 @@ impl Parts {
                 || (replica.all_present_are_in(replica.heard()) && unfound.is_empty()),
             all_told: replica.told().contains(me)
                 && (!is_linked || replica.all_present_are_in(replica.told())),
-            held_here: self.sections.longest(if leaves_processes {
-                Needs::Processes
-            } else {
-                Needs::Nothing
-            }),
+            held_here: self
+                .sections
+                .longest(if leaves_processes {
+                    Needs::Processes
+                } else {
+                    Needs::Nothing
+                })
+                .max(dump),
             held_elsewhere: held_elsewhere.filter(|_| is_linked),
             has_save_to_make: context.readings.has_save_to_make,
             spared_until: self.reprieve.until(),
@@ -540,7 +547,12 @@ impl Parts {
                 let cause = context.cause(CauseKind::Teardown, &slow_clean(limits.finish_timeout));
                 context.post(Fact::Cause(cause));
             }
-            Output::Announce => self.announcer.announce(context),
+            Output::Announce => {
+                self.announcer.announce(context);
+                context
+                    .actions
+                    .extend(context.readings.has_dump_to_write.then_some(Action::Dump));
+            }
             Output::CancelReadAhead => {
                 let reason = context.replica().cause().map(Cause::summary);
                 context.actions.extend(reason.map(Action::CancelReadAhead));

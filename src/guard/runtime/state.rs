@@ -35,6 +35,7 @@ pub struct State {
     watchdog: Watchdog,
     output: Output,
     canceller: Executor,
+    dumper: Executor,
     prober: Executor,
     examiner: Executor,
     /// What those two have found.
@@ -66,6 +67,7 @@ impl State {
             watchdog: Watchdog::start()?,
             output,
             canceller: Executor::new("unhang-cancel"),
+            dumper: Executor::new("unhang-dump"),
             prober: Executor::new("unhang-probe"),
             examiner: Executor::new("unhang-examine"),
             results: channel(),
@@ -156,6 +158,8 @@ impl State {
                 .members
                 .iter()
                 .any(|member| member.has(HookKind::OnFailure)),
+            has_dump_to_write: self.members.iter().any(|member| member.has(HookKind::Dump))
+                || !self.dumper.is_idle(),
             term_is_waiting: signals::is_waiting(SIGTERM),
             interrupt_is_waiting: signals::is_waiting(SIGINT),
         }
@@ -239,6 +243,16 @@ impl State {
                 );
                 self.prober.push(move || {
                     _ = results.send(Event::Sampled(sampler(wants_groups), Instant::now()))
+                });
+            }
+            Action::Dump => {
+                let (members, output) = (self.members.clone(), self.output.clone());
+                self.dumper.push(move || {
+                    for member in members {
+                        let _ = member.run(HookKind::Dump, |why, _| {
+                            output.say(None, &format!("dump failed: {why}"))
+                        });
+                    }
                 });
             }
             Action::LookUp(ranks) => self.connection.look_up(ranks),
@@ -473,6 +487,7 @@ impl State {
             &self.prober,
             &self.examiner,
             &self.canceller,
+            &self.dumper,
         ]
         .map(Clone::clone);
         let executors = [&self.output.executors()[..], &own].concat();

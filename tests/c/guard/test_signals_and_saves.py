@@ -178,6 +178,15 @@ def test_a_save_that_needs_only_the_others_threads_outlasts_an_error_but_not_a_l
     assert 0 not in statuses(ranks)
 
 
+def test_a_stuck_ranks_dump_is_written_before_any_rank_exits(cluster):
+    stuck, failed = cluster.job(2, lambda rank: {} if rank else {"HOOK_dump": 1}, **HAIR_TRIGGER)
+    stuck.send("block")
+    failed.send("fail boom", "exit 1")
+    assert failed.wait() == 1
+    stuck.signal(signal.SIGKILL)
+    assert stuck.expect("dumped") == 1
+
+
 def test_a_stuck_job_says_why_it_does_not_reach_its_stop(cluster):
     ranks = cluster.job(2, UNHANG_STOP_SIGNALS="TERM", UNHANG_AGREE=1)
     ranks[1].do("label load batch")
