@@ -245,6 +245,24 @@ static long take_descriptors(int last) {
   return taken;
 }
 
+/* The trainer enters a collective of all ranks, or returns from it for -1. No engine is behind it.
+ */
+static unhang_status record(long operation) {
+  static unhang_recorder* recorder;
+  static uint64_t ticket;
+  if (!recorder) {
+    const unhang_group world = {.size = sizeof world,
+                                .name = "world",
+                                .member_count = (size_t)atoi(getenv("WORLD_SIZE")),
+                                .rank = atoi(getenv("RANK"))};
+    unhang_recorder_new(&world, &recorder);
+  }
+  const unhang_call call = {
+      .size = sizeof call, .operation = operation, .state = UNHANG_CALL_BLOCKED};
+  return operation < 0 ? unhang_recorder_update(recorder, ticket, UNHANG_CALL_DONE, 0)
+                       : unhang_recorder_add(recorder, &call, &ticket);
+}
+
 static long obey(const char* command, char* text) {
   char* rest;
   long number = strtol(text, &rest, 10), second = strtol(rest, NULL, 10);
@@ -272,6 +290,7 @@ static long obey(const char* command, char* text) {
     return sigaction((int)number, &action, &before_chaining);
   }
   ON("ignore") return signal((int)number, SIG_IGN) == SIG_ERR;
+  ON("call") return record(number);
   ON("close") return close((int)number);
   ON("log-to") return dup2(open("log", O_WRONLY | O_CREAT | O_APPEND, 0600), (int)number);
   ON("is-open") return fcntl((int)number, F_GETFD) != -1;
