@@ -4,7 +4,7 @@
 
 use svg::node::element::{Group, Rectangle, Text, Title};
 use svg::{Document, Node};
-use unicode_width::UnicodeWidthChar;
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::status::Status;
 use super::words;
@@ -15,6 +15,8 @@ const MARGIN: usize = 12;
 const COLUMN: usize = 300;
 const LINE: usize = 24;
 const CHARACTER: f64 = 7.3;
+/// In characters.
+const CAPTION: usize = 37;
 const NARROWEST: usize = 3 * COLUMN;
 const COLUMNS_SHOWN: usize = 64;
 const ODD: &str = "#f5b5ae";
@@ -82,6 +84,21 @@ impl Branch {
     }
 }
 
+/// Captions as lines that fit a column, where they have a space to break at.
+fn wrapped(captions: &[String]) -> Vec<String> {
+    let mut lines = Vec::<String>::new();
+    for caption in captions {
+        for (index, word) in one_line(caption).split(' ').enumerate() {
+            let fits = |line: &String| index > 0 && line.width() + word.width() < CAPTION;
+            match lines.last_mut().filter(|line| fits(line)) {
+                Some(line) => *line += &format!(" {word}"),
+                None => lines.push(word.to_owned()),
+            }
+        }
+    }
+    lines
+}
+
 /// One line of text, cut to its room.
 fn label(text: &str, x: usize, y: usize, room: usize) -> Text {
     let (text, mut left) = (one_line(text), room as f64 / CHARACTER - 1.0);
@@ -100,12 +117,12 @@ impl Status {
         let mut root = Branch::default();
         for absence in &self.evidence.absences {
             let captions = [absence.ranks.to_string(), words::absence(&absence.why)];
-            root.add(&[], &captions, &absence.ranks);
+            root.add(&[], &wrapped(&captions), &absence.ranks);
         }
         let (rows, _) = self.rows(is_full);
         for row in rows.iter().take(COLUMNS_SHOWN) {
             let captions = [vec![row.ranks.to_string()], row.role(), self.remarks(row)];
-            root.add(&row.phrases, &captions.concat(), &row.ranks);
+            root.add(&row.phrases, &wrapped(&captions.concat()), &row.ranks);
         }
         let mut lines = self.verdict().to_vec();
         let more = rows.len().saturating_sub(COLUMNS_SHOWN);

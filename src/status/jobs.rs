@@ -146,8 +146,7 @@ fn why_none(pid: Option<u32>, me: u32) -> String {
             "process {rank} has a guard, but in another network namespace; ask from its container"
         ),
         (Some(rank), _) => format!(
-            "process {rank} has a guard that cannot be asked, probably of an older release of unhang; start the job with this one, {}",
-            env!("CARGO_PKG_VERSION")
+            "process {rank} has a guard that cannot be asked, probably of an older release of unhang; start the job with this command's release"
         ),
         (None, Some(pid)) => format!(
             "process {pid} ({}) is not a rank with an open guard, and has none under it; {CURE}",

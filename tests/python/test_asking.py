@@ -86,6 +86,30 @@ def test_deep_stacks_and_many_threads_are_cut_and_say_so(tmp_path):
     assert len(ended.out.splitlines()) < 20
 
 
+def test_an_answer_larger_than_a_sockets_buffer_waits_for_no_client(tmp_path):
+    source = """
+        import unhang
+        for number in range(250):
+            name = f"f{number}" + "x" * 900
+            exec(compile(f"def {name}(): time.sleep(600)", name, "exec"))
+            threading.Thread(target=globals()[name], name="sleeper", daemon=True).start()
+        with unhang.guard():
+            mark("ready")
+            wait_for("end")
+    """
+    with Job(tmp_path, source) as job:
+        pid = job.start().processes[0].pid
+        job.wait_for("ready")
+        is_cut = lambda it: any("more threads are cut" in gap["summary"] for gap in it["gaps"])
+        assert len(ask.until(pid, is_cut)["groups"]) > 100
+        with connect(pid) as deaf:
+            deaf.send(REQUEST)
+            assert deaf.recv(6) == b"unhang"
+            assert ask.json(pid)["unanswered"] == []
+            (tmp_path / "end").touch()
+            assert job.wait()[0] == (0, "", "")
+
+
 def test_a_script_under_unhang_run_can_be_asked_until_its_interpreter_ends(tmp_path):
     source = """
         import atexit
@@ -162,7 +186,10 @@ def test_asking_a_hundred_times_a_second_changes_nothing(tmp_path):
         ask.until(job.processes[1].pid, lambda it: ranks_in(it, "<module>") == [0, 1])
         work = list(zip(job.processes, (REQUEST, JOB_REQUEST), strict=True))
         clients = [send(*each) for each in work * 300]
-        assert all(b"train.py" in read_to_end(client) for client in clients)
+        answers = [read_to_end(client) for client in clients]
+        assert all(b"MainThread" in answer for answer in answers)
+        # A stack that changes under every walk is marked as torn, and may have no frames.
+        assert any(b"round_of_work" in answer for answer in answers)
         (tmp_path / "end").touch()
         while any(process.poll() is None for process in job.processes):
             for each in work:

@@ -92,7 +92,8 @@ def test_the_odd_rank_comes_first_in_each_form_and_names_stay_text(cluster, ask,
     picture = ElementTree.parse(tmp_path / "job.svg").getroot()
     tags = {element.tag.partition("}")[2] for element in picture.iter()}
     assert tags == {"svg", "g", "rect", "text", "title"}
-    assert escaped in "".join(picture.itertext())
+    lines = [element.text.strip() for element in picture.iterfind(".//{*}text")]
+    assert escaped in " ".join(lines)
 
 
 def test_a_job_is_healthy_only_while_it_advances(cluster, ask):
