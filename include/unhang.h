@@ -2653,6 +2653,45 @@ unhang_status unhang_inspect(int32_t native,
                              size_t capacity,
                              size_t *length);
 
+/**
+ * Shows the process `pid` as part of this rank, under a name such as "worker 2".
+ *
+ * Its stacks are shown once it has called `unhang_child_answer`. If it ends, it is shown as ended,
+ * until `unhang_expect_worker_end`. A name that is in use gets a number. It needs no guard, any
+ * thread may call it, and it gives `UNHANG_INVALID` for a bad id or no name.
+ *
+ * # Safety
+ *
+ * `name` is a C string or NULL.
+ */
+unhang_status unhang_add_worker(int64_t pid, const char *name);
+
+/**
+ * Says that this worker has been told to end. It is shown while it lives, and then forgotten.
+ *
+ * An id that was never added is ignored.
+ */
+unhang_status unhang_expect_worker_end(int64_t pid);
+
+/**
+ * Shows the calling thread as waiting for this worker, until it calls this again with 0.
+ */
+unhang_status unhang_set_awaited_worker(int64_t pid);
+
+/**
+ * In a worker: gives its stacks whenever its rank is asked, for the rest of its life.
+ *
+ * It starts one thread, which sleeps until then, and answers only this user and root. If `entry`
+ * names a function, the main thread's stack is shown from below it, without the frames that a fork
+ * has copied from the rank. A second call does nothing. It gives `UNHANG_EXHAUSTED` if the system
+ * refuses the thread or its socket.
+ *
+ * # Safety
+ *
+ * `entry` is a C string or NULL.
+ */
+unhang_status unhang_child_answer(const char *entry);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus

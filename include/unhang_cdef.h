@@ -576,3 +576,7 @@ unhang_status unhang_inspect(int32_t native,
                              char *buffer,
                              size_t capacity,
                              size_t *length);
+unhang_status unhang_add_worker(int64_t pid, const char *name);
+unhang_status unhang_expect_worker_end(int64_t pid);
+unhang_status unhang_set_awaited_worker(int64_t pid);
+unhang_status unhang_child_answer(const char *entry);

@@ -55,3 +55,4 @@ mod child;
 mod feed;
 
 mod inspect;
+mod workers;

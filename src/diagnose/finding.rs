@@ -1,7 +1,7 @@
 //! The conclusion: which ranks to look at, and why. It says only what the evidence shows.
 
 use super::evidence::{Absence, Evidence, Silence, union};
-use super::item::{Item, Phase};
+use super::item::{Item, Phase, stage_name};
 use super::places::{line_in, line_of};
 use super::waits;
 use crate::lifeline::RankSet;
@@ -172,10 +172,9 @@ fn starved(evidence: &Evidence) -> Option<Finding> {
     let (stage, _) = waiters().find(|(_, ranks)| ranks.contains(first))?;
     let at = line_of(evidence, first).map(|line| format!(" at {line}"));
     let summary = format!(
-        "{} for {} \"{}\"{}, while {} elsewhere",
+        "{} for {}{}, while {} elsewhere",
         subject(&ranks, "waits", "wait"),
-        stage.kind,
-        stage.name,
+        stage_name(stage),
         at.unwrap_or_default(),
         subject(&rest, "is", "are"),
     );

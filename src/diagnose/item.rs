@@ -16,6 +16,8 @@ use crate::registry::dead_threads::DeadThread;
 
 /// The one that looks, and one that is so new that it still has its parent's name.
 const OWN_THREADS: [&str; 2] = ["unhang-status", "unhang-guard"];
+/// The kind of stage that a worker process is. Its main thread works for it.
+pub const WORKER_KIND: &str = "worker";
 /// About the most bytes of stacks that one process sends.
 const STACKS_LIMIT: usize = 256 << 10;
 /// The most lines in a profile. Rarer ones count with no stack.
@@ -221,6 +223,13 @@ fn rough_milliseconds(span: Duration) -> u64 {
     let milliseconds = span.as_millis() as u64;
     let unit = 10u64.pow(milliseconds.max(1000).ilog10() - 1);
     milliseconds / unit * unit
+}
+
+pub(super) fn stage_name(stage: &Stage) -> String {
+    match stage.kind.as_str() {
+        WORKER_KIND => stage.name.clone(),
+        kind => format!("{kind} \"{}\"", stage.name),
+    }
 }
 
 fn describe(gap: &Gap) -> String {

@@ -21,6 +21,6 @@ mod words;
 
 pub use evidence::{Absence, Evidence, Silence};
 pub use finding::{Finding, Kind};
-pub use item::{Item, Phase, Progress, is_unhangs};
+pub use item::{Item, Phase, Progress, WORKER_KIND, is_unhangs};
 pub use pace::{Course, counts};
 pub use status::Status;

@@ -40,7 +40,9 @@ impl Group {
     pub fn tells(&self, threads: &Threads, awaited: &BTreeSet<&Stage>) -> bool {
         let is_awaited = threads.works_for.iter().any(|it| awaited.contains(it));
         let is_in_the_way = threads.holds_gil || threads.state == State::Uninterruptible;
-        threads.is_main || is_awaited || is_in_the_way || !self.own_frames().is_empty()
+        let is_down = threads.is_main && matches!(threads.state, State::Stopped | State::Exited);
+        let stands_out = threads.is_trainer() || is_awaited || is_in_the_way || is_down;
+        stands_out || !self.own_frames().is_empty()
     }
 
     fn own_frames(&self) -> Vec<&Frame> {

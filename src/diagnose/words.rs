@@ -10,10 +10,10 @@ use unicode_width::UnicodeWidthStr;
 use super::evidence::{Silence, union};
 use super::finding::Kind;
 use super::fold;
-use super::item::{Phase, Progress, Threads};
+use super::item::{Phase, Progress, Threads, stage_name};
 use super::status::Status;
 use crate::calls::CallState;
-use crate::inspect::{Stage, State};
+use crate::inspect::State;
 use crate::lifeline::RankSet;
 use crate::text::{in_seconds, one_line};
 
@@ -197,8 +197,8 @@ impl Row<'_> {
         let count: u64 = on_one_rank.map(|it| u64::from(it.0.count)).sum();
         let threads = match &first.works_for {
             _ if first.is_main => None,
-            Some(of) if count == 1 => Some(stage(of)),
-            Some(of) => Some(format!("{count} threads of {}", stage(of))),
+            Some(of) if count == 1 => Some(stage_name(of)),
+            Some(of) => Some(format!("{count} threads of {}", stage_name(of))),
             None if count == 1 => Some(format!("thread {}", first.name)),
             None => Some(format!("{count} threads")),
         };
@@ -225,10 +225,6 @@ fn by_ranks<'a>(all: impl Iterator<Item = (String, &'a RankSet)>, of: &RankSet) 
 
 fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-fn stage(stage: &Stage) -> String {
-    format!("{} \"{}\"", stage.kind, stage.name)
 }
 
 fn counts(at: &Progress) -> Option<String> {
@@ -267,7 +263,7 @@ fn doing(threads: &Threads) -> String {
     let parts = [
         match wait {
             Some(_) if threads.waits_for == threads.works_for => Some("idle".into()),
-            Some(it) => Some(format!("waits for {}", stage(it))),
+            Some(it) => Some(format!("waits for {}", stage_name(it))),
             None => sleep,
         },
         state.map(str::to_owned),

@@ -21,9 +21,10 @@ mod tasks;
 pub use options::{Native, Options};
 pub use sampler::{Glimpse, Sampler, name};
 pub use snapshot::{Cut, Frame, Gap, Language, Snapshot, Stack, Stage, State, SystemCall, Thread};
+pub(crate) use tasks::sleeper_in_loader;
 
 use crate::Deadline;
-use crate::os::{own_memory, peer_thread, process};
+use crate::os::{own_memory, process};
 use findings::{Findings, Seen};
 use helper::Work;
 use tasks::Task;
@@ -35,7 +36,7 @@ pub fn snapshot(options: &Options) -> Snapshot {
         process::thread_id() as u32,
     );
     let (tasks, failure) = tasks::all().map_or_else(|why| (vec![], Some(why)), |it| (it, None));
-    let in_loader = sleeper_in_loader(&tasks);
+    let in_loader = sleeper_in_loader();
     let mut threads: Vec<_> = tasks
         .into_iter()
         .map(|it| first_sight(it, caller))
@@ -75,13 +76,6 @@ pub fn snapshot(options: &Options) -> Snapshot {
     let mut findings = work.findings();
     stages::describe(&mut findings.threads);
     findings.to_snapshot(options.max_threads, options.max_frames)
-}
-
-/// Such a thread holds the lock that starting another takes.
-fn sleeper_in_loader(tasks: &[Task]) -> Option<u32> {
-    let loader = peer_thread::loader()?;
-    let is_in_it = |task: &&Task| task.sleep.is_some_and(|it| loader.contains(&it.pc));
-    tasks.iter().find(is_in_it).map(|task| task.id)
 }
 
 fn first_sight(task: Task, caller: u32) -> Seen {

@@ -114,7 +114,8 @@ impl Sampler<'_> {
 /// had from those in time is left out. `None` if not even the exported names could be read.
 pub fn name(addresses: BTreeSet<u64>, timeout: Duration) -> Option<Names> {
     let work = Work::new(Findings::default(), Deadline::after(timeout));
-    let has_run = work.run(move |work| look_up(work, &addresses));
+    let is_free = super::tasks::sleeper_in_loader().is_none();
+    let has_run = is_free && work.run(move |work| look_up(work, &addresses));
     let mut findings = work.findings();
     let lacks_only_files = (findings.gaps.iter()).all(|it| matches!(it, Gap::Symbols(_)));
     (has_run && lacks_only_files).then(|| std::mem::take(&mut findings.names))

@@ -50,6 +50,14 @@ pub fn all() -> io::Result<Vec<Task>> {
     Ok(ids.into_iter().filter_map(Task::read).collect())
 }
 
+/// A thread that sleeps in the dynamic loader. It holds the lock that starting another takes.
+pub fn sleeper_in_loader() -> Option<u32> {
+    let loader = peer_thread::loader()?;
+    let sleep = |id| Sleep::parse(&read(id, "syscall").ok()?);
+    let ids = peer_thread::ids(open("/proc/self/task").ok()?.get().ok()?);
+    (ids.into_iter()).find(|&id| sleep(id).is_some_and(|it| loader.contains(&it.pc)))
+}
+
 /// Why no thread's registers can be read, as in a program that has changed its user.
 pub fn refusal(own_id: u32) -> Option<io::Error> {
     read(own_id, "syscall").err()

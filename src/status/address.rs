@@ -12,6 +12,7 @@ use crate::os::process;
 
 /// With the version of the protocol.
 const PREFIX: &str = "unhang/1/";
+const WORKER_PREFIX: &str = "unhang-worker/1/";
 /// The ranks of one job agree on all of these.
 const LAUNCH_VARIABLES: [&str; 8] = [
     "UNHANG_JOB_ID",
@@ -79,7 +80,7 @@ impl Address {
     }
 
     fn parse(name: &str) -> Option<Self> {
-        let numbers = name.strip_prefix('@')?.strip_prefix(PREFIX)?.split('/');
+        let numbers = name.split('/');
         let numbers: Vec<u32> = numbers.map(|it| it.parse().ok()).collect::<Option<_>>()?;
         let [user, pid, rank, world_size, launch, run, nonce] = numbers.try_into().ok()?;
         let identity = Identity {
@@ -98,9 +99,34 @@ impl Address {
 
     /// All in this network namespace, the lowest rank first.
     pub fn all() -> io::Result<BTreeSet<Self>> {
-        let table = std::fs::read("/proc/thread-self/net/unix")?;
-        let table = String::from_utf8_lossy(&table);
-        let names = table.lines().filter_map(|line| line.rsplit(' ').next());
-        Ok(names.filter_map(Self::parse).collect())
+        Ok(names(PREFIX)?
+            .iter()
+            .filter_map(|it| Self::parse(it))
+            .collect())
     }
+}
+
+/// What follows `prefix` in the names of this network namespace's abstract sockets.
+fn names(prefix: &str) -> io::Result<BTreeSet<String>> {
+    let table = std::fs::read("/proc/thread-self/net/unix")?;
+    let table = String::from_utf8_lossy(&table);
+    let names = table.lines().filter_map(|line| line.rsplit(' ').next());
+    let rests = names.filter_map(|name| name.strip_prefix('@')?.strip_prefix(prefix));
+    Ok(rests.map(str::to_owned).collect())
+}
+
+/// A new name for this process, as some rank's worker.
+pub fn for_worker() -> io::Result<SockAddr> {
+    let (pid, nonce) = (std::process::id(), getrandom::u32().unwrap_or(0));
+    SockAddr::unix(format!("\0{WORKER_PREFIX}{pid}/{nonce}"))
+}
+
+/// All workers' sockets, each with the process id that it claims.
+pub fn of_workers() -> Vec<(u32, SockAddr)> {
+    let parse = |name: String| {
+        let address = SockAddr::unix(format!("\0{WORKER_PREFIX}{name}")).ok()?;
+        Some((name.split_once('/')?.0.parse().ok()?, address))
+    };
+    let names = names(WORKER_PREFIX).unwrap_or_default();
+    names.into_iter().filter_map(parse).collect()
 }

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Read};
 use std::time::Duration;
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::address::{Address, Identity};
 use super::processes;
@@ -23,11 +23,16 @@ pub struct Process {
 /// A request that has been sent.
 pub struct Call(Unshared<Socket>);
 
-fn connect(address: Address) -> io::Result<(Unshared<Socket>, Option<u32>)> {
+fn dial(address: &SockAddr) -> io::Result<(Unshared<Socket>, peer::Peer)> {
     let socket = Unshared::briefly(Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?)?;
-    socket.get()?.connect(&address.to_socket_address()?)?;
-    match peer::of(socket.get()?)? {
-        peer if peer.user == address.user => Ok((socket, peer.pid)),
+    socket.get()?.connect(address)?;
+    let peer = peer::of(socket.get()?)?;
+    Ok((socket, peer))
+}
+
+fn connect(address: Address) -> io::Result<(Unshared<Socket>, Option<u32>)> {
+    match dial(&address.to_socket_address()?)? {
+        (socket, peer) if peer.user == address.user => Ok((socket, peer.pid)),
         _ => Err(ErrorKind::PermissionDenied.into()),
     }
 }
@@ -56,14 +61,25 @@ impl Process {
     }
 
     pub fn call(&self, request: Request) -> io::Result<Call> {
-        let (socket, _) = connect(self.address)?;
-        peer::send(socket.get()?, &protocol::encode(&request))?;
-        socket.get()?.set_nonblocking(false)?;
-        Ok(Call(socket))
+        Call::send(connect(self.address)?.0, request)
     }
 }
 
 impl Call {
+    fn send(socket: Unshared<Socket>, request: Request) -> io::Result<Self> {
+        peer::send(socket.get()?, &protocol::encode(&request))?;
+        socket.get()?.set_nonblocking(false)?;
+        Ok(Self(socket))
+    }
+
+    /// Fails unless it is the process `pid` that listens there.
+    pub fn to_worker(pid: u32, address: &SockAddr, request: Request) -> io::Result<Self> {
+        match dial(address)? {
+            (socket, peer) if peer.pid == Some(pid) => Self::send(socket, request),
+            _ => Err(ErrorKind::PermissionDenied.into()),
+        }
+    }
+
     /// `WouldBlock` if the time ran out.
     pub fn reply(self, deadline: Deadline) -> io::Result<Reply> {
         let (mut bytes, mut buffer) = (Vec::new(), vec![0; 64 << 10]);

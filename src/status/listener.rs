@@ -7,7 +7,7 @@ use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::address::{Address, Identity};
 use super::protocol::{self, REQUEST_LIMIT, Request};
@@ -43,17 +43,16 @@ struct Client {
 
 #[derive(Default)]
 pub struct Listener {
-    bound: Option<(Unshared<Socket>, Identity)>,
+    bound: Option<(Unshared<Socket>, Option<Identity>)>,
     paused_until: Option<Instant>,
     clients: Vec<Client>,
     accepted: u64,
 }
 
-fn bind(identity: Identity) -> io::Result<Unshared<Socket>> {
-    let address = Address::new(identity).to_socket_address()?;
+fn bind(address: &SockAddr) -> io::Result<Unshared<Socket>> {
     Unshared::open(|| {
         let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-        socket.bind(&address)?;
+        socket.bind(address)?;
         socket.listen(BACKLOG).map(|()| socket)
     })
 }
@@ -71,11 +70,26 @@ fn may_ask(socket: &Unshared<Socket>) -> bool {
 }
 
 impl Listener {
+    /// For a process that is no rank.
+    pub fn at(address: &SockAddr) -> io::Result<Self> {
+        Ok(Self {
+            bound: Some((bind(address)?, None)),
+            ..Self::default()
+        })
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.bound.as_ref().is_some_and(|it| it.0.get().is_ok())
+    }
+
     /// Listens under this identity from now on. If the system refuses, the next call tries again.
     pub fn listen_as(&mut self, identity: Identity) {
         let bound = self.bound.as_ref();
-        if !bound.is_some_and(|(socket, known)| *known == identity && socket.get().is_ok()) {
-            self.bound = bind(identity).ok().map(|socket| (socket, identity));
+        if !bound.is_some_and(|(socket, known)| *known == Some(identity) && socket.get().is_ok()) {
+            let socket = Address::new(identity)
+                .to_socket_address()
+                .and_then(|it| bind(&it));
+            self.bound = socket.ok().map(|socket| (socket, Some(identity)));
         }
     }
 

@@ -13,6 +13,7 @@
 mod address;
 mod client;
 mod gather;
+pub(crate) mod in_worker;
 mod jobs;
 mod listener;
 mod observe;
@@ -22,6 +23,7 @@ mod recording;
 mod responder;
 mod sampling;
 mod stillness;
+pub(crate) mod workers;
 
 pub use crate::diagnose::Status;
 pub(crate) use address::Identity;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::stillness::still_for;
+use super::workers::Asked;
 use crate::diagnose::Item;
 use crate::inspect::{self, Native};
 use crate::os::bare_thread;
@@ -19,8 +20,9 @@ const SITE_PATIENCE: Duration = Duration::from_millis(400);
 /// Whoever asks for native frames wants their lines, and no lifeline's deadline applies.
 const PATIENCE_WITH_NATIVE: Duration = Duration::from_secs(4);
 
-/// This process's items. It may take seconds, so the guard's thread never calls it.
-pub fn items(native: Native) -> Vec<Item> {
+pub const THREAD: &std::ffi::CStr = c"unhang-status";
+
+pub fn options(native: Native) -> inspect::Options {
     let mut options = inspect::Options {
         native,
         ..inspect::Options::default()
@@ -28,7 +30,17 @@ pub fn items(native: Native) -> Vec<Item> {
     if native == Native::All {
         options.timeout = PATIENCE_WITH_NATIVE;
     }
-    let snapshot = inspect::snapshot(&options);
+    options
+}
+
+/// This process's items and its workers'. It may take seconds, so the guard's thread never calls it.
+pub fn items(native: Native) -> Vec<Item> {
+    items_with(Asked::now(&options(native)), native)
+}
+
+fn items_with(workers: Asked, native: Native) -> Vec<Item> {
+    let mut snapshot = inspect::snapshot(&options(native));
+    workers.mark_waiters(&mut snapshot);
     let executable = std::env::current_exe().unwrap_or_default();
     let mut items = vec![
         Item::Host(process::host_name()),
@@ -41,6 +53,7 @@ pub fn items(native: Native) -> Vec<Item> {
         items.extend(site());
     }
     items.extend(Item::of_process(snapshot, None));
+    items.extend(workers.items());
     items
 }
 
@@ -65,12 +78,20 @@ impl Observation {
         let gap = |why: &str| vec![Item::Gap(format!("no stacks: {why}"))];
         let result = Arc::new(Monitor::new(None));
         let shared = Arc::clone(&result);
-        let thread = bare_thread::spawn(c"unhang-status", move || {
+        let look = move || {
             let found = catch_unwind(AssertUnwindSafe(look));
             *shared.lock() = Some(found.unwrap_or_else(|_| gap("unhang has a bug")));
             wake();
-        });
-        if thread.is_none() {
+        };
+        // Starting a thread would keep the caller, the guard's own thread, for as long as that lasts.
+        let in_loader = inspect::sleeper_in_loader();
+        let thread = in_loader.map_or_else(|| bare_thread::spawn(THREAD, look), |_| None);
+        if in_loader.is_some() {
+            let mut found = items_with(Asked::default(), Native::None);
+            let why = "no native frames and no workers: a thread sleeps in the dynamic loader";
+            found.push(Item::Gap(why.to_owned()));
+            *result.lock() = Some(found);
+        } else if thread.is_none() {
             *result.lock() = Some(gap("no thread can be started"));
         }
         Self {

@@ -34,6 +34,14 @@ pub fn name(pid: u32) -> String {
     field(pid, "Name:").unwrap_or_default()
 }
 
+/// When it started, in clock ticks. `None` once it has ended.
+pub fn birth(pid: u32) -> Option<u64> {
+    let stat = read(format!("/proc/{pid}/stat"))?;
+    let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+    let is_alive = !matches!(fields[0], "Z" | "X");
+    fields.get(19).filter(|_| is_alive)?.parse().ok()
+}
+
 /// Whether `pid` is `ancestor`, or was started by it at any remove.
 pub fn is_under(pid: u32, ancestor: u32) -> bool {
     let parent = |&pid: &u32| field(pid, "PPid:")?.parse().ok();

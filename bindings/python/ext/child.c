@@ -1,4 +1,5 @@
-// The calls that keep a rank's children alive through a stop signal, and no longer than the rank.
+// The calls for a rank's children: they live through a stop signal, end with it, and show in its
+// status.
 
 #include "native.h"
 
@@ -19,10 +20,39 @@ static PyObject* child_exit_with(PyObject* module, PyObject* args) {
   return unhang_py_none_or_raise(unhang_child_exit_with(rank_pid));
 }
 
+static PyObject* child_answer(PyObject* module, PyObject* args) {
+  const char* entry;
+  if (!PyArg_ParseTuple(args, "s", &entry)) return NULL;
+  return unhang_py_none_or_raise(unhang_child_answer(entry));
+}
+
+static PyObject* add_worker(PyObject* module, PyObject* args) {
+  long long pid;
+  const char* name;
+  if (!PyArg_ParseTuple(args, "Ls", &pid, &name)) return NULL;
+  return unhang_py_none_or_raise(unhang_add_worker(pid, name));
+}
+
+static PyObject* expect_worker_end(PyObject* module, PyObject* args) {
+  long long pid;
+  if (!PyArg_ParseTuple(args, "L", &pid)) return NULL;
+  return unhang_py_none_or_raise(unhang_expect_worker_end(pid));
+}
+
+static PyObject* set_awaited_worker(PyObject* module, PyObject* args) {
+  long long pid;
+  if (!PyArg_ParseTuple(args, "L", &pid)) return NULL;
+  return unhang_py_none_or_raise(unhang_set_awaited_worker(pid));
+}
+
 static PyMethodDef functions[] = {
     {"stop_signals", stop_signals, METH_NOARGS, NULL},
     {"child_ignore_signals", child_ignore_signals, METH_VARARGS, NULL},
     {"child_exit_with", child_exit_with, METH_VARARGS, NULL},
+    {"child_answer", child_answer, METH_VARARGS, NULL},
+    {"add_worker", add_worker, METH_VARARGS, NULL},
+    {"expect_worker_end", expect_worker_end, METH_VARARGS, NULL},
+    {"set_awaited_worker", set_awaited_worker, METH_VARARGS, NULL},
     {0},
 };
 

@@ -28,8 +28,14 @@ pub fn probe(
     move |wanted| match sampler.clone() {
         None => wanted.fill(Vec::new),
         Some(_) if !policy.is_running() || policy.position(readings).is_finished => {}
+        Some(_) if !can_probe() => {}
         Some(sampler) => prober.push(move || wanted.fill(|| sampler(true).record)),
     }
+}
+
+/// A probe needs a thread, and starting one would wait for any that sleeps in the dynamic loader.
+pub fn can_probe() -> bool {
+    crate::inspect::sleeper_in_loader().is_none()
 }
 
 pub fn standing(policy: &Policy, readings: &Readings) -> Standing {

@@ -318,10 +318,8 @@ impl State {
         let identity = inquiry::identity(policy, self.launch, run);
         let standing = || inquiry::standing(policy, &readings);
         let probe = inquiry::probe(policy, &readings, sampler, &self.prober);
-        if self
-            .responder
-            .advance(poll, identity, lifeline, standing, probe)
-        {
+        let is_asked = (self.responder).advance(poll, identity, lifeline, standing, probe);
+        if is_asked && inquiry::can_probe() {
             self.send(Event::Asked);
         }
         self.connection

@@ -166,10 +166,10 @@ class Guard(_native.GuardBase):
             raise
         self._script = _script_frame()
         _open.append(self)
-        if _native.stop_signals():
+        if _native.stop_signals() or ("torch" in sys.modules and not self._disabled):
             from unhang._guard import workers
 
-            workers.shield()
+            (workers.shield if _native.stop_signals() else workers.show)()
         if self._needs_excepthook and not self._interactive and not self._disabled:
             errors.Uncaught.install(_open)
 

@@ -1,4 +1,4 @@
-"""A stock loader's workers live through a stop signal to the whole job, and end with their rank.
+"""A stock loader's workers show in their rank's status, and live through a stop signal to the job.
 
 Launchers signal a rank's process group, and the rank needs its workers to reach the stop step.
 """
@@ -15,6 +15,7 @@ from typing import Any
 
 from unhang import _native
 from unhang._errors import Exhausted
+from unhang._guard import shown_workers
 from unhang._patches import apply, table
 
 # Gives a fork server its signals, as it takes no arguments but the names of modules to import.
@@ -23,9 +24,14 @@ SERVER_VARIABLE = "_UNHANG_STOP_SIGNALS"
 _expected = 0
 
 
+def show() -> None:
+    """Puts the workers that start from now on into this process's status."""
+    apply.wrap(table.PROCESS_START, _preparing)
+
+
 def shield() -> None:
     """Covers the workers that start from now on, for the stop signals of that moment."""
-    apply.wrap(table.PROCESS_START, _shielding)
+    show()
     apply.wrap(table.TRACKER_SEND, _blocking)
 
 
@@ -63,18 +69,19 @@ def _is_loader_worker(process: Any) -> bool:
     return target is not None and any(target is apply.original(patch) for patch in loops)
 
 
-def _shielding(real_start: Callable[[Any], None]) -> Callable[[Any], None]:
+def _preparing(real_start: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(real_start)
     def start(process: Any) -> None:
-        signals = _native.stop_signals() | _expected
-        if not signals or not _is_loader_worker(process):
+        if not _is_loader_worker(process):
             return real_start(process)
+        signals, name = _native.stop_signals() | _expected, shown_workers.name_of(process)
         method = process._start_method or sys.modules["multiprocessing"].get_start_method()
-        if method == "forkserver":
+        if signals and method == "forkserver":
             _start_fork_server(signals)
-        process._target = functools.partial(_work, os.getpid(), signals, process._target)
-        with _blocked(signals):  # A new worker inherits this until it has got as far as `_work`.
-            return real_start(process)
+        process._target = functools.partial(_run_worker, os.getpid(), signals, process._target)
+        with _blocked(signals):  # A new worker inherits this until it is in `_run_worker`.
+            real_start(process)
+        shown_workers.add(process, name)
 
     return start
 
@@ -94,7 +101,19 @@ def _start_fork_server(signals: int) -> None:
             forkserver.set_forkserver_preload(modules)
 
 
-def _work(rank: int, signals: int, loop: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _run_worker(
+    rank: int, signals: int, loop: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
+    if signals:
+        _ignore_stops(rank, signals)
+    with contextlib.suppress(Exhausted):  # Its rank then says that it gives no stacks.
+        _native.child_answer(_run_worker.__name__)
+    loop(*args, **kwargs)
+
+
+def _ignore_stops(rank: int, signals: int) -> None:
+    """As a signal no longer ends this worker, it ends with its rank."""
+
     def ignoring_again(set_handlers: Callable[[], None]) -> Callable[[], None]:
         def set_and_ignore() -> None:
             with _blocked(signals):
@@ -107,4 +126,3 @@ def _work(rank: int, signals: int, loop: Callable[..., None], *args: Any, **kwar
     with contextlib.suppress(Exhausted):  # The loader has a slower watchdog of its own.
         _native.child_exit_with(rank)
     apply.wrap(table.WORKER_HANDLERS, ignoring_again)
-    loop(*args, **kwargs)

@@ -212,8 +212,8 @@ _IS_A_WORKER = "tells a loader's worker from other processes, and is not changed
 
 PROCESS_START = Patch(
     "multiprocessing.process:BaseProcess.start",
-    "makes a loader's worker ignore the stop signals that its rank did not send",
-    _WORKERS_DIE,
+    "makes a loader's worker answer for its stacks, and ignore others' stop signals",
+    f"`unhang status` shows no workers, and {_WORKERS_DIE}",
     "self",
 )
 WORKER_LOOP = Patch("torch.utils.data._utils.worker:_worker_loop", _IS_A_WORKER, _WORKERS_DIE)
@@ -235,6 +235,25 @@ FORK_SERVER_PRELOAD = Patch(
     "multiprocessing.forkserver:_forkserver._preload_modules",
     "has the workers' fork server ignore them too",
     _WORKERS_DIE,
+)
+
+# ---- A stock loader's iterator, once it has started a worker ----
+
+_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
+_STATEFUL_ITERATOR = (
+    "torchdata.stateful_dataloader.stateful_dataloader:_StatefulMultiProcessingDataLoaderIter"
+)
+_AWAITS = (
+    "notes which worker the next batch is due from",
+    "`unhang status` names no awaited worker",
+)
+_RETIRES = ("notes that a worker is meant to end", "`unhang status` shows such workers as ended")
+
+GET_DATA = Patch(f"{_ITERATOR}._get_data", *_AWAITS, "self")
+STATEFUL_GET_DATA = Patch(f"{_STATEFUL_ITERATOR}._get_data", *_AWAITS, "self")
+RETIRE_WORKER = Patch(f"{_ITERATOR}._mark_worker_as_unavailable", *_RETIRES, "self worker_id")
+STATEFUL_RETIRE_WORKER = Patch(
+    f"{_STATEFUL_ITERATOR}._mark_worker_as_unavailable", *_RETIRES, "self worker_id"
 )
 
 # ---- GuardCallback, on one trainer's objects ----

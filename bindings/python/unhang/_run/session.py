@@ -13,7 +13,7 @@ from typing import Any
 
 from unhang import _exit, _native
 from unhang._errors import PeerFailed, Unavailable
-from unhang._guard import errors, output
+from unhang._guard import errors, output, workers
 from unhang._guard import guard as _guard
 from unhang._guard.options import UNKNOWN
 from unhang._patches import async_saves, saves, sends, table
@@ -73,6 +73,7 @@ def prepare() -> None:
     async_saves.track_async_saves()
     groups.follow(_on_group)
     children.follow(prepare, end)
+    workers.show()
     departures.announce()
     sends.count_sends()
     wrap(table.SIGNAL, _telling_the_guard)
