@@ -21,6 +21,7 @@ BENCHMARKS = {
     "python_progress": ([], ["--scale", "10"]),
     "loader": ([], ["--scale", "10", "--ours"]),
     "guard": ([], None),
+    "status": ([], None),
     "faults": (["--repeats", "3"], None),
     "cuda_feed": ([], None),
 }

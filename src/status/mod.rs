@@ -22,6 +22,7 @@ mod protocol;
 mod recording;
 mod responder;
 mod sampling;
+mod specimen;
 mod stillness;
 pub(crate) mod workers;
 
@@ -34,3 +35,5 @@ pub use gather::{Options, Target, ask};
 pub(crate) use protocol::Roster;
 pub(crate) use recording::Wanted;
 pub(crate) use responder::{Responder, Standing};
+#[doc(hidden)]
+pub use specimen::Specimen;

@@ -16,6 +16,7 @@ from support import ROOT, run_ok
         ("python_progress", "progress, update"),
         ("loader", "Loader: "),
         ("guard", "A notice reaches"),
+        ("status", "Status: the answer"),
         ("faults", "to last exit"),
     ],
 )
