@@ -2398,7 +2398,8 @@ unhang_status unhang_recorder_update(const struct unhang_recorder *recorder,
 
 /**
  * Adds `UNHANG_DOUBT_` flags to a group's record for good. NULL stands for every recorder that this
- * process has or will have.
+ * process has or will have. With a recorder, it also counts this thread among those that use the
+ * engine, so give 0 for a call that is not recorded.
  */
 unhang_status unhang_recorder_doubt(const struct unhang_recorder *recorder, uint64_t doubts);
 

@@ -457,6 +457,16 @@ SETTLES(Testsome, (int n, MPI_Request handles[], int* count, int which[], MPI_St
         (n, handles, count, which, s), take(n, handles))
 SETTLES(Cancel, (MPI_Request* handles), (handles), abandon(take(1, handles), 1))
 SETTLES(Request_free, (MPI_Request* handles), (handles), abandon(take(1, handles), 0))
+
+/* A thread that only looks for messages may yet answer one, and so free a rank that waits. */
+#define PROBES(name, parameters, arguments)               \
+  int MPI_##name parameters {                             \
+    if (world) unhang_recorder_doubt(world->recorder, 0); \
+    return PMPI_##name arguments;                         \
+  }
+PROBES(Probe, (int from, int tag, MPI_Comm comm, MPI_Status* s), (from, tag, comm, s))
+PROBES(Iprobe, (int from, int tag, MPI_Comm comm, int* found, MPI_Status* s),
+       (from, tag, comm, found, s))
 /* clang-format on */
 
 int MPI_Init(int* argc, char*** argv) { return started(PMPI_Init(argc, argv)); }

@@ -14,7 +14,7 @@ static PROCESS: PerProcess<Process> = PerProcess::new();
 #[derive(Default)]
 struct Process {
     groups: Mutex<Vec<Arc<Listed>>>,
-    /// The first thread that called the engine.
+    /// The first thread that used the engine.
     caller: AtomicUsize,
     doubts: AtomicU16,
     /// The calls of the recorders that are gone.
@@ -55,6 +55,7 @@ impl Registered {
     /// Starts the record of a group in which this process has the rank `rank`.
     pub fn new(group: Group, rank: u32) -> Self {
         let (process, size) = (PROCESS.get(), group.members.count());
+        note_thread();
         let listed = Arc::new(Listed {
             group,
             rank,
@@ -110,6 +111,7 @@ impl Registered {
 
     /// See [`Recorder::doubt`].
     pub fn doubt(&self, doubts: Doubts) {
+        note_thread();
         self.listed.recorder.doubt(doubts);
     }
 }
@@ -121,6 +123,15 @@ impl Drop for Registered {
             groups.retain(|other| !Arc::ptr_eq(other, &self.listed));
             (self.process.retired).fetch_add(self.listed.recorder.total(), Relaxed);
         }
+    }
+}
+
+/// Counts this thread among those that use the engine, as it may well call it later. While another
+/// one is blocked, it could still break the wait.
+pub fn note_thread() {
+    let (process, thread) = (PROCESS.get(), thread_id::current());
+    if process.caller.load(Relaxed) != thread {
+        process.meet(thread);
     }
 }
 

@@ -102,7 +102,8 @@ pub unsafe extern "C" fn unhang_recorder_update(
 }
 
 /// Adds `UNHANG_DOUBT_` flags to a group's record for good. NULL stands for every recorder that this
-/// process has or will have.
+/// process has or will have. With a recorder, it also counts this thread among those that use the
+/// engine, so give 0 for a call that is not recorded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_recorder_doubt(
     recorder: *const unhang_recorder,

@@ -99,9 +99,14 @@ impl<A> Recording<A> {
 
 fn items(rank: u32, probed: Option<Record>) -> Vec<Item> {
     let mut record = calls::recorded();
-    match probed {
-        Some(probed) => record.extend(probed),
-        None => (record.iter_mut()).for_each(|it| it.progress.doubts |= Doubt::Incomplete),
+    let doubt = match &probed {
+        None => Some(Doubt::Incomplete),
+        // Two engines may each have a thread of their own, and neither record would show it.
+        Some(probed) => (!probed.is_empty() && !record.is_empty()).then_some(Doubt::OtherThread),
+    };
+    record.extend(probed.into_iter().flatten());
+    if let Some(doubt) = doubt {
+        (record.iter_mut()).for_each(|it| it.progress.doubts |= doubt);
     }
     let parts = Part::of(rank, record).into_iter().map(Item::Call);
     let host = Item::Host(crate::os::process::host_name());

@@ -99,6 +99,13 @@ const std::map<std::string, void (*)()> scenarios = {
     {"any_source", [] { receive(rank == 0 ? MPI_ANY_SOURCE : next); }},
     {"sends", [] { MPI_Ssend(out, 1, MPI_INT, next, 0, world()); }},
     {"thread", [] { sum(world()), rank == 1 ? std::thread(ring).join() : ring(); }},
+    {"listener", [] { std::thread(ring).join(); }},
+    {"dispatcher",
+     [] {
+       int found = 0;
+       std::thread(MPI_Iprobe, next, 0, world(), &found, MPI_STATUS_IGNORE).join();
+       ring();
+     }},
     {"persistent",
      [] {
        MPI_Request request;

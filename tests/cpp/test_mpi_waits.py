@@ -29,6 +29,8 @@ FINDINGS = {
     "any_source": r"open Deadlock .*\(not proven: a receive takes any source\)",
     "sends": rf"open {CYCLE}rank 0 waits in send to rank 1.*\(not proven: a send is pending\)",
     "thread": rf"open {CYCLE}.*\(not proven: another thread uses the engine\)",
+    "listener": rf"open {CYCLE}.*\(not proven: another thread uses the engine\)",
+    "dispatcher": rf"open {CYCLE}.*\(not proven: another thread uses the engine\)",
     "persistent": rf"open {CYCLE}.*\(not proven: sends are not counted\)",
     "unlisted": r"open Absent \[rank 1\] rank 0 waits in receive from rank 1; 2 more ranks wait",
 }

@@ -12,7 +12,7 @@ use crate::lifeline::Directory;
 use crate::os::fork::Origin;
 use crate::os::monitor::Monitor;
 use crate::rank::Rank;
-use crate::{Deadline, Error, Result, Status};
+use crate::{Deadline, Error, Result, Status, calls};
 
 /// Wraps the life of a process group, and runs its `clean` or its `abort` hook, never both.
 ///
@@ -42,6 +42,7 @@ impl Guard {
             rendezvous.inspect(|rendezvous| drop(rendezvous.publish("")));
             return Ok(Self::of(Member::new(options, None, 0), None));
         }
+        calls::note_thread();
         let outer = active::get().and_then(|runtime| {
             let state = runtime.read();
             // A failure that has left no guard yet is news to the trainer, and this is no retry.

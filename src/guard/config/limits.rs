@@ -6,6 +6,7 @@ use super::options::{OnDeadline, Options};
 use crate::{Error, Result, env};
 
 const FIRST_LOOK: Duration = Duration::from_secs(5);
+const EARLIEST_LOOK: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -121,7 +122,9 @@ impl Limits {
 
     /// How long no rank may advance before the job is first examined.
     pub fn first_look(&self) -> Duration {
-        FIRST_LOOK.min(self.deadlock).min(self.absence_report)
+        self.deadlock
+            .min(self.absence_report)
+            .clamp(EARLIEST_LOOK, FIRST_LOOK)
     }
 
     /// These limits, but for those that `options` gives.

@@ -84,6 +84,11 @@ impl Findings {
         if self.pause.as_ref().is_some_and(has_moved) {
             self.resume(context);
         }
+        // A rank that is idle while the others advance, as an evaluator is, keeps asking.
+        if survey.idle < context.limits.first_look() && stall.is_none() {
+            self.pause.take_if(|pause| pause.said == Said::Nothing);
+            return;
+        }
         let pause = self.pause.get_or_insert(Pause {
             since,
             total: survey.total,

@@ -460,6 +460,16 @@ fn a_rank_that_works_or_a_pause_that_is_usual_is_not_worth_a_word() {
 }
 
 #[test]
+fn a_job_that_advances_is_never_examined_although_one_rank_is_idle() {
+    let mut job = Cluster::new(2);
+    for _ in 0..60 {
+        job.ranks[1].steps += 1;
+        job.run(1.0);
+    }
+    assert_eq!(job.examinations, [0, 0]);
+}
+
+#[test]
 fn the_finding_takes_the_place_of_an_engines_timeout() {
     let mut job = Cluster::new(3);
     job.blame(None, true);
