@@ -81,6 +81,8 @@ struct Suspect {
     has_answered: bool,
     is_witness: bool,
     after_outage: bool,
+    /// Whether it may be about to reconnect, as when this rank's own program closed the socket.
+    may_return: bool,
     is_unreachable: bool,
     probe: Option<LivenessProbe>,
     next_probe: Instant,
@@ -114,9 +116,10 @@ impl Detector {
             is_witness,
         } = parting;
         let silence = link.silence();
+        let was_long_silent = silence > keepalive_period(self.unreachable) * 3 / 2;
         let after_outage = match how {
             Break::Closed => false,
-            Break::Reset => silence > keepalive_period(self.unreachable) * 3 / 2,
+            Break::Reset => was_long_silent,
             Break::Refused | Break::Other => true,
         };
         self.suspects
@@ -133,6 +136,7 @@ impl Detector {
                 has_answered,
                 is_witness,
                 after_outage,
+                may_return: !after_outage || !was_long_silent,
                 is_unreachable: false,
                 probe: None,
                 next_probe: if is_witness { now + WITNESS_DELAY } else { now },
@@ -146,7 +150,7 @@ impl Detector {
 
     /// Whether a suspect may be about to reconnect.
     pub fn awaits_a_return(&self) -> bool {
-        self.suspects.iter().any(|suspect| !suspect.after_outage)
+        self.suspects.iter().any(|suspect| suspect.may_return)
     }
 
     pub fn unreachable(&self) -> impl Iterator<Item = &Card> {
@@ -217,6 +221,7 @@ impl Suspect {
             }
             Err(_) => {
                 self.after_outage |= age >= CLEARED_AFTER;
+                self.may_return &= age < CLEARED_AFTER;
                 let is_news = !self.is_unreachable
                     && !self.is_witness
                     && now - self.last_heard >= unreachable;

@@ -5,11 +5,12 @@
 //! public only for benchmarks and fuzzing.
 //!
 //! Each part imports only those before it: `wire`, `rendezvous`, `replica`, `transport`, `detector`,
-//! `overlay`, `query`, `node`, `simulator`.
+//! `overlay`, `query`, `news`, `node`, `simulator`.
 
 #![allow(missing_docs)]
 
 mod detector;
+mod news;
 mod node;
 mod overlay;
 mod query;
@@ -19,7 +20,8 @@ pub mod simulator;
 mod transport;
 mod wire;
 
-pub use node::{Lifeline, News};
+pub use news::News;
+pub use node::Lifeline;
 pub use query::{ANSWERS_LIMIT, Answers, ITEM_LIMIT, QUESTION_LIMIT, QueryId};
 pub use rendezvous::Directory;
 pub use replica::{Replica, Replicas};

@@ -402,13 +402,10 @@ impl Replicas {
         present.iter().collect()
     }
 
-    /// Whether the card's owner is gone from that guard, or has been seen in a later one.
+    /// Whether the card's owner is gone from the card's guard.
     pub fn has_left(&self, card: &Card) -> bool {
-        let mut all = self.others().chain([(self.generation, &self.own)]);
-        all.any(|(number, replica)| {
-            (number == card.generation && replica.gone.contains(card.rank))
-                || (number > card.generation && replica.joined.contains(card.rank))
-        })
+        self.of(card.generation)
+            .is_some_and(|replica| replica.gone.contains(card.rank))
     }
 
     /// That guard's replica, which is made if need be, unless its number is out of reach.

@@ -27,7 +27,7 @@ struct Handover {
     past: Past,
 }
 
-/// What this rank knew as it left each earlier guard, by guard number.
+/// By guard number: what this rank knew as it left each guard, and of later ones that had failed.
 type Past = BTreeMap<u32, Vec<Fact>>;
 
 /// What a process keeps between one lifeline and the next. It is plain data.
@@ -55,13 +55,19 @@ fn is_within_reach(earlier: &Card, later: &Card) -> bool {
 
 impl Bridges {
     /// `new_run` is the id to take if this is rank 0 and there is none to keep.
-    pub fn new(me: &Card, memory: Memory, new_run: Secret) -> Self {
+    pub fn new(me: &Card, memory: Memory, new_run: Secret, replicas: &mut Replicas) -> Self {
         let last = lock(&memory.0)
             .take()
             .filter(|last| last.me.rank == me.rank && is_within_reach(&last.me, me));
         let (run, stragglers, mut past) = last
             .map(|last| (last.run, last.stragglers, last.past))
             .unwrap_or_default();
+        for (generation, facts) in past.split_off(&me.generation) {
+            replicas
+                .of_mut(generation)
+                .into_iter()
+                .for_each(|replica| facts.iter().for_each(|fact| replica.post(fact.clone())));
+        }
         past.retain(|&generation, _| {
             run.is_some() && me.generation - generation <= GENERATION_REACH
         });
@@ -90,15 +96,22 @@ impl Bridges {
     }
 
     /// Keeps what this rank knows as it says goodbye.
-    pub fn remember(&mut self, me: &Card, replica: &Replica) {
+    pub fn remember(&mut self, me: &Card, replicas: &Replicas) {
         let gone = Fact::Gone(RankSet::of(me.rank));
         self.past.entry(me.generation).or_insert_with(|| {
-            replica
+            replicas
+                .own()
                 .facts(ALL_TOPICS)
                 .into_iter()
                 .chain([gone])
                 .collect()
         });
+        // The ranks that failed there may have ended by the time that this one arrives.
+        let failed = replicas.others().filter(|(generation, replica)| {
+            *generation > me.generation && replica.cause().is_some()
+        });
+        self.past
+            .extend(failed.map(|(generation, replica)| (generation, replica.facts(ALL_TOPICS))));
     }
 
     /// Posts that again once an earlier guard turns out to go on. When neighbours leave together,

@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::neighbour::{Role, SILENT_AFTER};
+use super::neighbour::{Neighbour, Role, SILENT_AFTER};
 use super::tree;
 use super::turn::Turn;
 use crate::lifeline::wire::{Card, Purpose, RankSet};
@@ -17,7 +17,6 @@ use crate::lifeline::wire::{Card, Purpose, RankSet};
 const ALERT: Duration = Duration::from_secs(2);
 /// A rank may stop at any point of an alert, so one ping is not enough.
 const PING_PERIOD: Duration = Duration::from_millis(400);
-const TICK: Duration = Duration::from_millis(10);
 const WAVE_LIMIT: usize = 32;
 /// With more neighbours than this, a rank only wakes those that it adopts, and lets them go again.
 const CROWDED: usize = 96;
@@ -41,6 +40,8 @@ struct Sweep {
     wave: Vec<u32>,
     wave_began: Option<Instant>,
     waves: u32,
+    /// How many waves in a row have brought no rank.
+    unanswered_waves: u32,
     /// The ranks whose cards are being looked up.
     awaited: RankSet,
     /// Each with whether it was looked up.
@@ -93,17 +94,15 @@ impl Detours {
         if is_attached {
             alert.attached_at = now;
         }
-        let is_calm = is_attached
-            && !turn
-                .neighbours
-                .iter()
-                .any(|neighbour| neighbour.owes_pong());
-        alert.next_tick = (!is_calm).then(|| now + TICK);
-        if !is_calm && !turn.is_leaving {
+        let duty = duty(turn, now - alert.attached_at, is_attached);
+        alert.next_tick = if is_attached && duty.is_empty() || turn.is_leaving {
+            let silences = turn.neighbours.iter().filter_map(Neighbour::silent_at);
+            silences.filter(|&at| at > now).min()
+        } else {
             alert.sweep.thin_out(turn);
-            let duty = duty(turn, now - alert.attached_at, is_attached);
             alert.sweep.advance(turn, duty);
-        }
+            Some(now + alert.sweep.patience() / 6)
+        };
     }
 }
 
@@ -146,6 +145,7 @@ impl Sweep {
             } else if self.wave_began.is_some_and(|at| now >= at + PING_PERIOD) {
                 *self = Self {
                     awaited: self.awaited.among(&duty),
+                    unanswered_waves: self.unanswered_waves,
                     ..Self::default()
                 };
             }
@@ -164,6 +164,11 @@ impl Sweep {
         }
     }
 
+    /// How long a wave waits. It grows, as silence all round means a crowded host or network.
+    fn patience(&self) -> Duration {
+        SILENT_AFTER * (1 << self.unanswered_waves.saturating_sub(3).min(4))
+    }
+
     /// Whether each rank of the wave has said whom it brings along, has declined, or is silent.
     fn is_wave_over(&self, turn: &Turn) -> bool {
         let Some(age) = self.wave_began.map(|at| turn.now - at) else {
@@ -177,11 +182,20 @@ impl Sweep {
                     .any(|child| child.card.rank == rank && child.subtree.is_none())
         };
         self.to_call.is_empty()
-            && (age >= SILENT_AFTER || (age >= TICK && !self.wave.iter().any(is_open)))
+            && (age >= self.patience()
+                || (age >= SILENT_AFTER / 6 && !self.wave.iter().any(is_open)))
     }
 
     fn start_wave(&mut self, turn: &mut Turn, left: &RankSet) {
         let me = turn.me.rank;
+        let was_answered = turn
+            .answering(Role::Child)
+            .any(|child| self.wave.contains(&child.card.rank));
+        self.unanswered_waves = if was_answered {
+            0
+        } else {
+            self.unanswered_waves + 1
+        };
         let lower = left.among(&RankSet::all(me));
         if lower.is_empty() && self.wave.first().is_some_and(|&rank| rank < me) {
             self.waves = 0;

@@ -19,6 +19,10 @@ const NEVER_BATCHED: Topics = Topic::Conflict.bit() | Topic::Cause.bit();
 /// A rank that has not answered a ping or a call for this long is silent.
 pub const SILENT_AFTER: Duration = Duration::from_millis(60);
 
+/// One that has spoken during this alert is far more likely slow than stopped. Were it gone round
+/// as soon, every rank of a busy host would be calling at once.
+const SPEAKER_SILENT_AFTER: Duration = Duration::from_millis(700);
+
 /// Two ranks may have more than one connection, so routes name the connection.
 pub type LinkId = u64;
 
@@ -55,6 +59,7 @@ pub struct Neighbour {
     offered_cards: BTreeSet<u32>,
     quiet_until: Instant,
     pinged: Option<Instant>,
+    last_spoke: Option<Instant>,
     farewell: Option<Frame>,
     has_said_farewell: bool,
 }
@@ -91,6 +96,7 @@ impl Neighbour {
             offered_cards: BTreeSet::from([card.rank]),
             quiet_until: link.opened,
             pinged: None,
+            last_spoke: Some(transport.now()),
             farewell: None,
             has_said_farewell: false,
             link,
@@ -123,9 +129,9 @@ impl Neighbour {
     }
 
     /// The next frame that is more than a ping or its answer.
-    pub fn receive(&mut self) -> Result<Option<Frame>, Break> {
+    pub fn receive(&mut self, now: Instant) -> Result<Option<Frame>, Break> {
         while let Some(frame) = self.link.receive(FRAME_LIMIT)? {
-            self.has_spoken = true;
+            (self.has_spoken, self.last_spoke) = (true, Some(now));
             match frame {
                 Frame::Ping => self.queue(&Frame::Pong),
                 Frame::Pong => self.pinged = None,
@@ -177,12 +183,19 @@ impl Neighbour {
         }
     }
 
-    pub fn owes_pong(&self) -> bool {
-        self.pinged.is_some()
+    /// Forgets that it has spoken lately, as an alert begins.
+    pub fn doubt(&mut self) {
+        self.last_spoke = None;
+    }
+
+    /// When it counts as silent, unless it answers its ping.
+    pub fn silent_at(&self) -> Option<Instant> {
+        let trusted_until = self.last_spoke.map(|at| at + SPEAKER_SILENT_AFTER);
+        trusted_until.max(Some(self.pinged? + SILENT_AFTER))
     }
 
     pub fn is_silent(&self, now: Instant) -> bool {
-        self.pinged.is_some_and(|at| now >= at + SILENT_AFTER)
+        self.silent_at().is_some_and(|at| now >= at)
     }
 
     pub fn owe(&mut self, generation: u32, topics: Topics) {

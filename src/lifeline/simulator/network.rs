@@ -211,6 +211,15 @@ impl Network {
         }
     }
 
+    pub fn close_behind_the_back(&mut self, host: u32) {
+        for socket in 0..self.sockets.len() {
+            if self.sockets[socket].host == host && self.sockets[socket].is_open {
+                self.send(socket ^ 1, Packet::Close);
+                self.fail(socket, ErrorKind::Other);
+            }
+        }
+    }
+
     fn fail(&mut self, socket: usize, why: ErrorKind) {
         let socket = &mut self.sockets[socket];
         if socket.is_open {

@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::network::{Event, Host, Network, Shared, Traffic};
-use crate::lifeline::node::{Lifeline, News};
+use crate::lifeline::news::News;
+use crate::lifeline::node::Lifeline;
 use crate::lifeline::overlay::Memory;
 use crate::lifeline::replica::Replicas;
 use crate::lifeline::transport::NetworkOptions;
@@ -169,6 +170,11 @@ impl Simulation {
 
     pub fn reset_connections(&mut self, id: ProcessId) {
         lock(&self.network).reset(id);
+    }
+
+    /// As a program does that closes every descriptor. It listens again in time.
+    pub fn close_connections(&mut self, id: ProcessId) {
+        lock(&self.network).close_behind_the_back(id);
     }
 
     /// Cuts these processes off from the others, until `heal`.

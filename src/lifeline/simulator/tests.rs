@@ -559,3 +559,73 @@ fn three_levels_of_ranks_join_and_hear_round_a_stopped_root() {
 fn so_do_sixteen_thousand() {
     join_and_hear_round_a_stopped_root(16_384);
 }
+
+#[test]
+fn a_job_that_is_slow_all_over_makes_few_detours() {
+    let mut simulation = job(0, 200, 32);
+    let before = simulation.traffic().connections;
+    simulation.set_delay(300 * MS);
+    fail(&mut simulation, 199);
+    time_to_hear(&mut simulation, &RankSet::all(200), 199);
+    let made = simulation.traffic().connections - before;
+    assert!(made < 3 * 200, "{made} connections");
+}
+
+#[test]
+fn a_rank_that_closes_its_descriptors_and_leaves_still_says_goodbye() {
+    for leaver in 0..4 {
+        let mut simulation = job(0, 4, 2);
+        simulation.close_connections(leaver);
+        simulation.finish(leaver);
+        simulation.run_for(5 * SECOND);
+        assert_eq!(reported_lost(&simulation, 4), RankSet::default());
+        assert!((0..4).all(|id| simulation.replicas(id).own().finished().contains(leaver)));
+    }
+}
+
+#[test]
+fn a_straggler_brings_a_later_guards_failure_into_that_guard() {
+    let mut simulation = job(0, 2, 32);
+    simulation.finish(1);
+    simulation.enter(1);
+    simulation.run_for(20 * MS);
+    simulation.kill(1);
+    simulation.run_for(20 * MS);
+    assert_eq!(simulation.replicas(0).own().cause(), None);
+    simulation.finish(0);
+    simulation.enter(0);
+    assert_eq!(
+        simulation.replicas(0).own().cause().map(|cause| cause.rank),
+        Some(1)
+    );
+}
+
+#[test]
+fn a_straggler_that_was_stopped_for_long_is_bridged_as_it_goes_on() {
+    let mut simulation = job(0, 2, 32);
+    simulation.is_rendezvous_up = false;
+    simulation.set_stopped(0, true);
+    simulation.finish(1);
+    simulation.enter(1);
+    simulation.run_for(60 * SECOND);
+    simulation.set_stopped(0, false);
+    simulation.run_for(20 * MS);
+    assert!(simulation.replicas(1).of(0).is_some());
+}
+
+#[test]
+fn a_rank_that_regroups_joins_its_new_group_after_a_straggler_of_the_old_has_left() {
+    let mut simulation = job(0, 2, 32);
+    let other_group = simulation.spawn(2);
+    join(&mut simulation, other_group);
+    simulation.finish(1);
+    simulation.enter(1);
+    simulation.run_for(20 * MS);
+    for id in [0, 3, 2] {
+        simulation.finish(id);
+        simulation.run_for(20 * MS);
+    }
+    simulation.enter(2);
+    simulation.run_for(2 * SECOND);
+    assert!(simulation.replicas(1).own().joined().covers(2));
+}

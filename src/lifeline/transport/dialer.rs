@@ -100,7 +100,7 @@ impl Dialer {
     }
 
     pub fn wake_at(&self) -> Option<Instant> {
-        self.calls.first().map(|call| call.link.opened + PATIENCE)
+        self.calls.iter().find_map(Call::deadline)
     }
 
     /// The next reply. The same call's other addresses end with it.
@@ -108,7 +108,7 @@ impl Dialer {
         let mut index = 0;
         while let Some(call) = self.calls.get_mut(index) {
             let verdict = match call.advance(poll, self.secret, introduce) {
-                Ok(None) if now < call.link.opened + PATIENCE => {
+                Ok(None) if call.deadline().is_none_or(|at| now < at) => {
                     index += 1;
                     continue;
                 }
@@ -135,6 +135,13 @@ impl Dialer {
 }
 
 impl Call {
+    /// A rank left behind is called only once, so that call waits for as long as it is stopped.
+    fn deadline(&self) -> Option<Instant> {
+        let waits =
+            self.purpose == Purpose::Bridge && !self.is_looked_up && !self.link.is_connecting();
+        (!waits).then(|| self.link.opened + PATIENCE)
+    }
+
     /// Gives the callee's welcome or refusal, once it has come.
     fn advance(
         &mut self,
