@@ -269,14 +269,16 @@ impl Monitoring {
         let Some(mut survey) = self.surveys.conclude(context.replica(), &limits, now) else {
             return;
         };
-        let report = survey.stall.take().map(|(report, telling)| {
-            context.actions.push(Action::AskForStacks(telling));
-            match self.stop_ahead.filter(|_| !survey.is_fatal) {
+        let (report, telling) = survey.stall.take().unzip();
+        let report = report.map(
+            |report| match self.stop_ahead.filter(|_| !survey.is_fatal) {
                 Some(stop) => format!("the job is to stop at step {stop}, but {report}"),
                 None => report,
-            }
-        });
+            },
+        );
         self.findings.take_survey(&survey, report, context);
+        // After the report's first line, which scripts match.
+        context.actions.extend(telling.map(Action::AskForStacks));
     }
 
     fn call_roll(&mut self, context: &mut Context) {

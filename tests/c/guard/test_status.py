@@ -150,7 +150,10 @@ def test_ranks_with_no_lifeline_are_asked_one_by_one(cluster, ask):
 def test_a_rank_that_hangs_in_teardown_is_named(cluster, ask):
     ranks = cluster.job(3, each=lambda rank: {"HOOK_clean": "hang"} if rank == 1 else {})
     ranks[1].send("finish")
-    assert_ends_well(without(ranks, 1))
+    # One at a time, as word of rank 2's end is lost if the root leaves at the same moment.
+    assert_ends_well([ranks[2]])
+    ask.until(pid(ranks[1]), lambda it: [gone["kind"] for gone in it["unanswered"]] == ["finished"])
+    assert_ends_well([ranks[0]])
     answer = ask.until(pid(ranks[1]), lambda it: finding(it) == ("exiting", [1]))
     assert ranks_in(answer, "clean") == [1]
     assert [(it["kind"], it["ranks"]) for it in answer["unanswered"]] == [("finished", [0, 2])]
