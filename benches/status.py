@@ -44,19 +44,23 @@ def expect(process: subprocess.Popen, word: str) -> None:
         raise SystemExit(f"a process ended before it said {word!r}")
 
 
+def ranks_in(answer: dict, function: str) -> set[int]:
+    is_in_it = lambda group: any(at["function"] == function for at in group["stack"])
+    return {rank for group in filter(is_in_it, answer["groups"]) for rank in group["ranks"]}
+
+
 def ask(pid: int, size: int) -> float:
+    """The time until every rank is placed. If some are late it asks again, and that counts too."""
     start = time.perf_counter()
     command = [sys.executable, "-m", "unhang", "status", "--json", "--pid", str(pid)]
-    output = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=120).stdout
-    taken, answer = time.perf_counter() - start, json.loads(output)
-
-    def ranks_in(function: str) -> set[int]:
-        is_in_it = lambda group: any(at["function"] == function for at in group["stack"])
-        return {rank for group in filter(is_in_it, answer["groups"]) for rank in group["ranks"]}
-
-    if (ranks_in("layer"), ranks_in("hold_the_gil")) != (set(range(size)), {size - 1}):
-        raise SystemExit(f"the answer is not whole: {answer['unanswered']}")
-    return taken * 1e3
+    while time.perf_counter() < start + 120:
+        output = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=120).stdout
+        taken, answer = time.perf_counter() - start, json.loads(output)
+        places = ranks_in(answer, "layer"), ranks_in(answer, "hold_the_gil")
+        if places == (set(range(size)), {size - 1}):
+            return taken * 1e3
+        print(f"not whole after {taken:.1f} s: {answer['finding']['summary']}", file=sys.stderr)
+    raise SystemExit("no answer had every rank")
 
 
 def dump_each(pids: list[int], work: str) -> None:

@@ -18,9 +18,9 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// That of a rank that waits, and that of the last rank, which holds the GIL.
 static SPECIMENS: OnceLock<[Specimen; 2]> = OnceLock::new();
 
-fn items(rank: u32, world_size: u32) -> Vec<Vec<u8>> {
+fn items(question: &[u8], rank: u32, world_size: u32) -> Vec<Vec<u8>> {
     let specimen = &SPECIMENS.wait()[usize::from(rank == world_size - 1)];
-    specimen.on_host(&format!("node{}", rank / RANKS_ON_A_HOST))
+    specimen.answer(question, &format!("node{}", rank / RANKS_ON_A_HOST))
 }
 
 fn run_rank(rank: u32, world_size: u32, directory: &Directory) -> ! {
@@ -38,7 +38,9 @@ fn run_rank(rank: u32, world_size: u32, directory: &Directory) -> ! {
                 News::Wanted(ranks) => (ranks.into_iter())
                     .filter_map(|rank| Card::parse(directory.lookup(rank)?.as_bytes()))
                     .for_each(|card| lifeline.learn(card)),
-                News::Question { id, .. } => lifeline.answer(id, items(rank, world_size)),
+                News::Question { id, question, .. } => {
+                    lifeline.answer(id, items(&question, rank, world_size))
+                }
                 _ => {}
             }
         }
@@ -52,7 +54,7 @@ fn run_rank(rank: u32, world_size: u32, directory: &Directory) -> ! {
 /// The bytes of the merged answer, and all that crossed any connection for it.
 fn sizes(world_size: u32) -> (usize, u64) {
     let mut job = Simulation::new(0);
-    job.answerer = Box::new(move |rank, _| Some(items(rank, world_size)));
+    job.answerer = Box::new(move |rank, question| Some(items(question, rank, world_size)));
     job.spawn(world_size).for_each(|id| job.enter(id));
     let is_whole = |job: &Simulation| {
         (0..world_size).all(|id| job.replicas(id).own().joined().covers(world_size))
@@ -61,7 +63,7 @@ fn sizes(world_size: u32) -> (usize, u64) {
     job.run_for(PATIENCE);
     let before = job.traffic().bytes;
     job.act(0, |lifeline, _| {
-        lifeline.ask(vec![1], Duration::from_secs(2))
+        lifeline.ask(Vec::new(), Duration::from_secs(2))
     });
     job.run_for(PATIENCE);
     let Some(News::Answers { answers, .. }) = job.news(0).last() else {

@@ -2,7 +2,7 @@
 
 use super::address::Address;
 use super::client::Process;
-use super::protocol::{QUERY_PATIENCE, Question, Request};
+use super::protocol::{self, QUERY_PATIENCE, Question, Request};
 use crate::Deadline;
 use crate::diagnose::Item;
 
@@ -20,12 +20,15 @@ impl Specimen {
         items.collect::<Option<_>>().map(Self)
     }
 
-    /// As they cross the lifeline from a rank on that host.
-    pub fn on_host(&self, host: &str) -> Vec<Vec<u8>> {
-        let moved = |item: &Item| match item {
-            Item::Host(_) => Item::Host(host.to_owned()).to_bytes(),
-            _ => item.to_bytes(),
+    /// What a rank on that host sends over the lifeline. An empty question asks for the stacks.
+    pub fn answer(&self, question: &[u8], host: &str) -> Vec<Vec<u8>> {
+        let wants_stacks =
+            protocol::decode(question).is_none_or(|it: Question| it == Question::Stacks);
+        let sent = |item: &Item| match item {
+            Item::Host(_) => Some(Item::Host(host.to_owned()).to_bytes()),
+            Item::Progress(_) | Item::Idle(_) => Some(item.to_bytes()),
+            _ => wants_stacks.then(|| item.to_bytes()),
         };
-        self.0.iter().map(moved).collect()
+        self.0.iter().filter_map(sent).collect()
     }
 }
