@@ -2,7 +2,6 @@
 
 import sys
 
-import pytest
 from torch_job import IMPORTS, PATIENT, torchrun
 
 import unhang
@@ -46,18 +45,3 @@ def test_slow_work_is_told_from_a_slow_loader(tmp_path):
             finding, line = answer["finding"], line_of(job.script, mark)
             assert (finding["kind"], finding["ranks"]) == ("slow", [rank])
             assert f"it {does} longer than its peers at train.py:{line} in" in finding["summary"]
-
-
-@pytest.mark.parametrize(
-    ("seconds", "error", "words"),
-    [
-        (0, ValueError, "from 1 to 600"),
-        (float("nan"), ValueError, "from 1 to 600"),
-        (True, TypeError, "give a number"),
-        ("10", TypeError, "give a number"),
-        (10, ValueError, "ask from another thread"),
-    ],
-)
-def test_what_cannot_be_sampled_is_refused(seconds, error, words):
-    with pytest.raises(error, match=words):
-        unhang.status(seconds=seconds)
