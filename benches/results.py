@@ -36,6 +36,7 @@ TARGETS = [
     (r"Idle guard: CPU", [(0.1, None)]),
     (r"A notice reaches 1024", [(250, None)]),
     (r"Status of 1024", [(1000, None)]),
+    (r"Sampling's share", [(2, None)]),
     (r"guard.step\(\) as a share", [(1, None)]),
     (r".* to last exit", [(2, None)]),
 ]

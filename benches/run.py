@@ -22,6 +22,7 @@ BENCHMARKS = {
     "loader": ([], ["--scale", "10", "--ours"]),
     "guard": ([], None),
     "status": ([], None),
+    "sampling": ([], None),
     "faults": (["--repeats", "3"], None),
     "cuda_feed": ([], None),
 }

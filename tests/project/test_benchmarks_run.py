@@ -17,6 +17,7 @@ from support import ROOT, run_ok
         ("loader", "Loader: "),
         ("guard", "A notice reaches"),
         ("status", "Status: the answer"),
+        ("sampling", "share of that step"),
         ("faults", "to last exit"),
     ],
 )
