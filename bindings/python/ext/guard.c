@@ -269,6 +269,12 @@ static PyObject* leave_group(PyObject* module, PyObject* args) {
   return unhang_py_none_or_raise(status);
 }
 
+static PyObject* thread_died(PyObject* module, PyObject* args) {
+  const char *name, *error, *place;
+  if (!PyArg_ParseTuple(args, "yyy", &name, &error, &place)) return NULL;
+  return unhang_py_none_or_raise(unhang_thread_died(name, error, *place ? place : NULL));
+}
+
 static PyObject* watch_signals(PyObject* module, PyObject* unused) {
   WITHOUT_GIL(unhang_watch_signals());
   Py_RETURN_NONE;
@@ -281,6 +287,7 @@ static PyMethodDef functions[] = {
     {"guard_set_label", set_label, METH_VARARGS, NULL},
     {"guard_disarm", disarm, METH_NOARGS, NULL},
     {"guard_leave_group", leave_group, METH_VARARGS, NULL},
+    {"guard_thread_died", thread_died, METH_VARARGS, NULL},
     {"guard_watch_signals", watch_signals, METH_NOARGS, NULL},
     {"guard_failed_status", failed_status, METH_NOARGS, NULL},
     {"guard_rank_finished", rank_finished, METH_VARARGS, NULL},

@@ -15,6 +15,11 @@ void unhang_py_close_handle(PyObject* handle);
 // An "O&" converter from None, or bytes that the caller keeps alive.
 int unhang_py_text(PyObject* value, void* out);
 
+// guard_calls.c
+
+// Lists what a Python probe returned. It may leave an exception.
+void unhang_py_add_groups(unhang_probe* probe, PyObject* groups);
+
 // guard_failure.c
 
 int unhang_py_add_guard_failure(PyObject* module);

@@ -18,16 +18,6 @@ static unhang_status call(void* object, const char* method) {
 static unhang_status call_hook(void* function) { return call(function, NULL); }
 static void call_flush(void* hooks) { call(hooks, "flush"); }
 
-static void add_groups(unhang_probe* probe, PyObject* groups) {
-  for (Py_ssize_t i = 0; i < PyList_Size(groups); i++) {
-    const char* name;
-    long long entered, awaited;
-    if (!PyArg_ParseTuple(PyList_GetItem(groups, i), "sLL", &name, &entered, &awaited)) return;
-    unhang_group group = {sizeof group, .name = name, .entered = entered, .awaited = awaited};
-    unhang_probe_add_group(probe, &group);
-  }
-}
-
 static void call_probe(unhang_probe* probe, void* hooks) {
   unhang_py_visit visit;
   if (!unhang_py_enter(&visit)) return;
@@ -36,7 +26,7 @@ static void call_probe(unhang_probe* probe, void* hooks) {
   PyObject* result = PyObject_CallMethod(hooks, "probe", "i", probe->wants_groups != 0);
   if (result && PyArg_ParseTuple(result, "LO!", &collectives, &PyList_Type, &groups)) {
     probe->collectives = collectives;
-    add_groups(probe, groups);
+    unhang_py_add_groups(probe, groups);
   }
   // A probe that fails has proved nothing, and must not harm the job.
   PyErr_Clear();

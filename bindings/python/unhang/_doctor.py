@@ -19,7 +19,10 @@ import torch, torch.distributed as dist
 names = ("gloo", "nccl", "mpi") if dist.is_available() else ()
 backends = [name for name in names if getattr(dist, f"is_{name}_available")()]
 built = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
-print(f"{torch.__version__}, {built}, backends: {' '.join(backends) or 'none'}")
+lost = ""
+if "gloo" in backends and not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"):
+    lost = "; Gloo has no flight recorder, so a mismatch in DDP or an async call is not named"
+print(f"{torch.__version__}, {built}, backends: {' '.join(backends) or 'none'}{lost}")
 """
 
 

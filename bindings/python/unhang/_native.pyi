@@ -124,6 +124,28 @@ UNHANG_PROTECT_BACKGROUND: int
 UNHANG_PROTECT_SURVIVES_ERRORS: int
 UNHANG_ERROR_FROM_ENGINE: int
 UNHANG_ERROR_PRINTED: int
+UNHANG_OP_OTHER: int
+UNHANG_OP_SEND: int
+UNHANG_OP_RECEIVE: int
+UNHANG_OP_BARRIER: int
+UNHANG_OP_BROADCAST: int
+UNHANG_OP_ALL_REDUCE: int
+UNHANG_OP_REDUCE: int
+UNHANG_OP_ALL_GATHER: int
+UNHANG_OP_GATHER: int
+UNHANG_OP_SCATTER: int
+UNHANG_OP_REDUCE_SCATTER: int
+UNHANG_OP_ALL_TO_ALL: int
+UNHANG_CALL_DONE: int
+UNHANG_CALL_PENDING: int
+UNHANG_CALL_BLOCKED: int
+UNHANG_DOUBT_INCOMPLETE: int
+UNHANG_DOUBT_OTHER_THREAD: int
+UNHANG_DOUBT_NOT_WAITED_FOR: int
+UNHANG_DOUBT_OWN_LIMIT: int
+UNHANG_DOUBT_SHORT_TIMEOUT: int
+UNHANG_DOUBT_MAY_NOT_WAIT: int
+UNHANG_DOUBT_UNCOUNTED: int
 
 class GuardHandle:
     def leave(self) -> None: ...
@@ -149,6 +171,7 @@ def guard_protect(limit_ms: int, flags: int, /) -> object: ...
 def guard_set_label(label: bytes, /) -> None: ...
 def guard_disarm() -> None: ...
 def guard_leave_group(name: str | None, /) -> None: ...
+def guard_thread_died(name: bytes, error: bytes, place: bytes, /) -> None: ...
 def guard_watch_signals() -> None: ...
 def guard_failed_status() -> int | None: ...
 def guard_rank_finished(rank: int, /) -> bool: ...

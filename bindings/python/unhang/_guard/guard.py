@@ -15,10 +15,11 @@ from typing import TypeVar
 
 from unhang import _arguments, _exit, _native
 from unhang._errors import Closed, Forked, PeerFailed
-from unhang._guard import errors, marks, options, output
+from unhang._guard import dead_threads, errors, marks, options, output
 from unhang._guard.options import Default, DefaultWord, Hook, Path, Rendezvous, Signal
+from unhang._guard.probed import Probed
 
-Probe = Callable[[bool], options.Probed]
+Probe = Callable[[bool], Probed]
 _Self = TypeVar("_Self", bound="Guard")
 _EXIT = DefaultWord("exit")
 _GRACE, _DEADLINE, _JOIN = Default(1.0), Default(10.0), Default(3.0)
@@ -31,9 +32,10 @@ class _Hooks:
     """What ext/guard_hooks.c calls."""
 
     stacks = staticmethod(output.print_stacks)
-    flush = staticmethod(output.flush)
 
-    def __init__(self, given: list[tuple[int, Hook | None]], probe: Probe | None) -> None:
+    def __init__(
+        self, given: list[tuple[int, Hook | None]], probe: Probe | None, dump: Hook | None
+    ) -> None:
         # The core knows a hook by its address, and a bound method is a new object each time.
         known = [entry for outer in _open for entry in outer._hooks.listed]
         self.listed: tuple[tuple[int, Hook], ...] = tuple(
@@ -42,6 +44,12 @@ class _Hooks:
             if hook is not None
         )
         self.probe = probe
+        self._dump = dump
+
+    def flush(self) -> None:
+        output.flush()
+        if self._dump is not None:
+            self._dump()
 
 
 def _ignore(number: int, frame: FrameType | None) -> None:
@@ -88,6 +96,7 @@ class Guard(_native.GuardBase):
     # An engine's subclass sets these before it calls __init__.
     _engine_clean: Hook | None = None
     _engine_abort: Hook | None = None
+    _engine_dump: Hook | None = None
     _probe: Probe | None = None
     _connect_later = False
     _needs_excepthook = True
@@ -135,7 +144,7 @@ class Guard(_native.GuardBase):
             (_native.UNHANG_HOOK_ABORT, self._engine_abort),
             (_native.UNHANG_HOOK_ON_FAILURE, options.hook("on_failure", on_failure)),
         ]
-        self._hooks = _Hooks(hooks, self._probe)
+        self._hooks = _Hooks(hooks, self._probe, self._engine_dump)
         signals = options.signal_numbers(stop_signals)
         source, directory = options.meeting_place(rendezvous)
         self._interactive = options.interactive()
@@ -159,6 +168,7 @@ class Guard(_native.GuardBase):
         self._swap_interrupt(signal.default_int_handler, _ignore)
         if not self._disabled:
             output.prepare_stacks_without_gil()
+            dead_threads.follow()
         try:
             self._handle = _native.guard_new(*arguments)
         except BaseException:

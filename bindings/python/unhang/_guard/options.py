@@ -14,8 +14,6 @@ from typing import Any, Protocol, runtime_checkable
 from unhang import _arguments, _native
 
 Hook = Callable[[], object]
-# The count of calls, and for each group its name, the collectives entered, and the one awaited.
-Probed = tuple[int, list[tuple[str, int, int]]]
 Signal = int | str
 Path = str | os.PathLike[str]
 

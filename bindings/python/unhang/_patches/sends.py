@@ -1,4 +1,4 @@
-"""Counts sends and receives where Gloo has no flight recorder.
+"""Counts Gloo's sends and receives, which its flight recorder lacks or soon drops.
 
 Its sequence number counts them too, so only without them is it the same on all of a group's ranks.
 """
@@ -10,23 +10,59 @@ import functools
 import sys
 import threading
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
+from unhang import _native
+from unhang._guard.options import UNKNOWN
 from unhang._patches import table
 from unhang._patches.apply import problem_with, wrap
 from unhang._patches.imports import when_imported
 from unhang._patches.saves import Function
 
-_POINT_TO_POINT = (table.GROUP_SEND, table.GROUP_RECV, table.GROUP_RECV_ANY)
+# Each method's operation, and its name for the peer.
+_POINT_TO_POINT = {
+    table.GROUP_SEND: (_native.UNHANG_OP_SEND, "dstRank"),
+    table.GROUP_RECV: (_native.UNHANG_OP_RECEIVE, "srcRank"),
+    table.GROUP_RECV_ANY: (_native.UNHANG_OP_RECEIVE, None),
+}
+
+
+class Transfer(NamedTuple):
+    operation: int
+    peer: int
+    tag: int
+    number: int
+    """Its place, from 1, among those with the same operation and peer."""
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        # What they have added to the sequence number. None once a call may have been missed.
+        self.total: int | None = 0
+        self.last: dict[tuple[int, int], Transfer] = {}
+        self.works: weakref.WeakKeyDictionary[Any, Transfer] = weakref.WeakKeyDictionary()
+
 
 _is_counting = False
-_lock = threading.Lock()
-# None for a group whose count is not known.
-_sends: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
+_ledgers: weakref.WeakKeyDictionary[Any, _Ledger] = weakref.WeakKeyDictionary()
+
+
+def _ledger(group: Any) -> _Ledger:
+    return _ledgers.get(group) or _ledgers.setdefault(group, _Ledger())
 
 
 def sends_on(group: Any) -> int | None:
-    return _sends.get(group, 0) if _is_counting else None
+    """Receives count too. None if it is not known."""
+    return _ledger(group).total if _is_counting else None
+
+
+def transfers_on(group: Any) -> dict[Transfer, Any]:
+    """Each open one with its `Work`, and with None the last of each kind and peer that has ended."""
+    with _lock:
+        ledger = _ledger(group)
+        found, works = dict.fromkeys(ledger.last.values()), list(ledger.works.items())
+    return found | {transfer: work for work, transfer in works if not work.is_completed()}
 
 
 def _gloo(group: Any, device: Any = None) -> Any:
@@ -37,56 +73,67 @@ def _gloo(group: Any, device: Any = None) -> Any:
         return backend if backend.name() == "gloo" else None
 
 
-def _named_after(original: Function, wrapper: Any) -> Any:
+def named_after(original: Function, wrapper: Any) -> Any:
     # By the frame's name, pybind11 knows not to take this for a subclass's method and call it back.
     wrapper.__code__ = wrapper.__code__.replace(co_name=original.__name__)
     return functools.wraps(original)(wrapper)
 
 
-def _counting(transfer: Function) -> Any:
+def _counting(operation: int, peer_name: str | None, transfer: Function) -> Any:
+    parameters = ("tensors", peer_name, "tag") if peer_name else ("tensors", "tag")
+
+    def note(group: Any, work: Any, given: dict[Any, Any]) -> None:
+        if _gloo(group, given["tensors"][0].device) is None:
+            return
+        key = (operation, int(given[peer_name]) if peer_name else UNKNOWN)
+        with _lock:
+            ledger = _ledger(group)
+            number = ledger.last[key].number + 1 if key in ledger.last else 1
+            ledger.works[work] = ledger.last[key] = Transfer(*key, int(given["tag"]), number)
+            if ledger.total is not None:
+                ledger.total += 1
+
     def counted(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_noted = False
         try:
             work = transfer(self, *args, **kwargs)
-        except BaseException:
-            _sends[self] = None
-            raise
-        tensors = args[0] if args else kwargs["tensors"]
-        if _gloo(self, tensors[0].device if tensors else None) is not None:
-            with _lock:
-                if (before := _sends.get(self, 0)) is not None:
-                    _sends[self] = before + 1
-        return work
+            with contextlib.suppress(Exception):
+                note(self, work, dict(zip(parameters, args, strict=False), **kwargs))
+                is_noted = True
+            return work
+        finally:
+            if not is_noted:
+                _ledger(self).total = None
 
-    return _named_after(transfer, counted)
+    return named_after(transfer, counted)
 
 
 def _discounting(barrier: Function) -> Any:
     """A monitored barrier is made of sends and receives, and more of them on rank 0."""
 
     def counted(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        backend, before = _gloo(self), _sends.get(self, 0)
-        if backend is None or before is None:
+        backend, ledger = _gloo(self), _ledger(self)
+        if backend is None or ledger.total is None:
             return barrier(self, *args, **kwargs)
-        before -= backend._get_sequence_number_for_group()
-        _sends[self] = None
+        before, ledger.total = ledger.total - backend._get_sequence_number_for_group(), None
         result = barrier(self, *args, **kwargs)
-        _sends[self] = before + backend._get_sequence_number_for_group()
+        ledger.total = before + backend._get_sequence_number_for_group()
         return result
 
-    return _named_after(barrier, counted)
+    return named_after(barrier, counted)
 
 
 def _start(c10d: Any) -> None:
     global _is_counting
-    if hasattr(sys.modules["torch"]._C._distributed_c10d, "_dump_fr_trace_json"):
-        return
-    _is_counting = not any(map(problem_with, (*_POINT_TO_POINT, table.GROUP_MONITORED_BARRIER)))
-    for patch in _POINT_TO_POINT:
-        wrap(patch, _counting)
-    wrap(table.GROUP_MONITORED_BARRIER, _discounting)
+    wrappers = {patch: functools.partial(_counting, *it) for patch, it in _POINT_TO_POINT.items()}
+    if not hasattr(sys.modules["torch"]._C._distributed_c10d, "_dump_fr_trace_json"):
+        wrappers[table.GROUP_MONITORED_BARRIER] = functools.partial(_discounting)
+    _is_counting = not any(map(problem_with, wrappers))
+    for patch, wrapper in wrappers.items():
+        wrap(patch, wrapper)
     for group in c10d._world.pg_names:
         if (backend := _gloo(group)) is not None and backend._get_sequence_number_for_group():
-            _sends[group] = None
+            _ledger(group).total = None
 
 
 @functools.cache

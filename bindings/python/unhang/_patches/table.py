@@ -46,12 +46,17 @@ def rows() -> list[Patch]:
 _C10D = "torch.distributed.distributed_c10d"
 _DCP = "torch.distributed.checkpoint"
 
-# ---- Any guard. This one is a hook that Python offers, so `_guard` sets it itself ----
+# ---- Any guard. These are hooks that Python offers, so `_guard` sets them itself ----
 
 EXCEPTHOOK = Patch(
     "sys:excepthook",
     "fails an open guard when an error leaves the script, and prints the traceback once",
     "an error outside `with` reaches the other ranks only at exit",
+)
+THREAD_EXCEPTHOOK = Patch(
+    "threading:excepthook",
+    "notes a thread that dies of an exception, for a later report",
+    "a report does not show that the thread which a rank waits for has died",
 )
 
 # ---- Checkpoints, under `unhang run` ----
@@ -140,16 +145,24 @@ SIGNAL = Patch(
     "a rank may get no time to save after a signal that comes just after its handler was set",
 )
 
-# ---- Gloo with no flight recorder, under `unhang run` and from `import unhang.torch` ----
+# ---- What no flight recorder says, under `unhang run` and from `import unhang.torch` ----
 
-_COUNTS = "counts sends and receives, to leave them out of the count of collectives"
-_NO_PROOF = "uneven input is not named"
+_COUNTS = "counts Gloo's sends and receives for each peer"
+_NO_PROOF = "a ring of receives is not proven, and before torch 2.8 uneven input is not named"
 
-GROUP_SEND = Patch(f"{_C10D}:ProcessGroup.send", _COUNTS, _NO_PROOF, until=(2, 8))
-GROUP_RECV = Patch(f"{_C10D}:ProcessGroup.recv", _COUNTS, _NO_PROOF, until=(2, 8))
-GROUP_RECV_ANY = Patch(f"{_C10D}:ProcessGroup.recv_anysource", _COUNTS, _NO_PROOF, until=(2, 8))
+GROUP_SEND = Patch(f"{_C10D}:ProcessGroup.send", _COUNTS, _NO_PROOF)
+GROUP_RECV = Patch(f"{_C10D}:ProcessGroup.recv", _COUNTS, _NO_PROOF)
+GROUP_RECV_ANY = Patch(f"{_C10D}:ProcessGroup.recv_anysource", _COUNTS, _NO_PROOF)
 GROUP_MONITORED_BARRIER = Patch(
-    f"{_C10D}:ProcessGroup.monitored_barrier", _COUNTS, _NO_PROOF, until=(2, 8)
+    f"{_C10D}:ProcessGroup.monitored_barrier",
+    "leaves its sends and receives out of the count of collectives",
+    "uneven input is not named",
+    until=(2, 8),
+)
+WORK_WAIT = Patch(
+    f"{_C10D}:Work.wait",
+    "shows which call a thread waits for, whether with a limit, and which threads use the engine",
+    "no mismatch or deadlock is proven",
 )
 
 # ---- Whenever one of torch's functions is wrapped ----

@@ -16,7 +16,7 @@ from unhang._errors import PeerFailed, Unavailable
 from unhang._guard import errors, output, workers
 from unhang._guard import guard as _guard
 from unhang._guard.options import UNKNOWN
-from unhang._patches import async_saves, saves, sends, table
+from unhang._patches import async_saves, saves, sends, table, waits
 from unhang._patches.apply import wrap
 from unhang._patches.saves import Function
 from unhang._run import children, departures, groups
@@ -29,6 +29,7 @@ class _RunGuard(_guard.Guard):
     def __init__(self) -> None:
         self.probe: Any = None
         self._probe = lambda wants: self.probe(wants) if self.probe else (UNKNOWN, [])
+        self._engine_dump = self._dump
         super().__init__(clean=groups.wait_for_destroy, abort=self._abort_groups)
         self._script = None  # `end` settles this guard, however the script has ended
 
@@ -38,13 +39,20 @@ class _RunGuard(_guard.Guard):
 
             abort_groups()
 
+    def _dump(self) -> None:
+        if self.probe is not None:
+            from unhang.torch._guard import dumps
+
+            dumps.write()
+
     def connect(self) -> None:
         import torch.distributed as dist
 
-        from unhang.torch._guard import probe, store
+        from unhang.torch._guard import dumps, probe, store
 
         self.probe = self.probe or probe.Probe()
         self.probe(False)  # which names the new group
+        dumps.expect()
         if (rendezvous := store.rendezvous()) is not None:
             self._handle.connect((dist.get_rank(), dist.get_world_size(), UNKNOWN), rendezvous)
         elif dist.get_backend() == "mpi" and not os.environ.get("UNHANG_RENDEZVOUS"):
@@ -76,6 +84,7 @@ def prepare() -> None:
     workers.show()
     departures.announce()
     sends.count_sends()
+    waits.follow_waits()
     wrap(table.SIGNAL, _telling_the_guard)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from unhang import _native
 from unhang._patches import sends as _sends
+from unhang._patches import waits as _waits
 
 try:
     import torch as _torch
@@ -27,7 +28,9 @@ if [int(part) for part in re.findall(r"\d+", _torch.__version__)[:2]] < [2, 6]:
     )
 
 if not _native.guard_disabled():
-    _sends.count_sends()  # now, as the guard may be made after the group's first call
+    # Now, as the guard may be made after the group's first call.
+    _sends.count_sends()
+    _waits.follow_waits()
 
 if TYPE_CHECKING:
     from ._guard.guard import guard

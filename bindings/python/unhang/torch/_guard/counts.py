@@ -1,11 +1,11 @@
-"""How many collectives this rank has entered on each group, and which of them are still pending.
+"""How many collectives this rank has entered on each group, and what is recorded of them.
 
 A count is given only where it is the same on every member that made the same calls.
 
-| Backend             | Entered                                      | Pending                |
+| Backend             | Entered                                      | Entries                |
 |---------------------|----------------------------------------------|------------------------|
 | NCCL, the older one | its sequence number                          | its own recorder       |
-| Gloo before 2.8     | its sequence number, less sends and receives | unknown                |
+| Gloo before 2.8     | its sequence number, less sends and receives | none                   |
 | any other           | the flight recorder's last entry             | the flight recorder    |
 """
 
@@ -15,7 +15,6 @@ import collections
 import contextlib
 import functools
 import hashlib
-import json
 import os
 import threading
 import weakref
@@ -26,8 +25,9 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
 from unhang._patches.sends import sends_on
+from unhang.torch._guard import recorder
 
-Entries = list[dict[str, Any]]
+Entries = list[recorder.Entry]
 # The entries of a backend's recorder, by its name, or None for the older NCCL's.
 Recorders = Callable[[str | None], Entries]
 
@@ -42,8 +42,8 @@ class Count(NamedTuple):
     group: Any
     name: str
     entered: int
-    pending_on_cpu: list[int]
-    pending_on_gpu: list[int]
+    backends: list[Any]
+    entries: Entries
 
 
 class _Seen:
@@ -115,19 +115,19 @@ def names_of(group: Any) -> list[str]:
 
 def exact() -> Iterator[Count]:
     """Slow, as it reads the recorders. Call `calls` first."""
-    recorders = functools.cache(_dump)
+    recorders = functools.cache(recorder.read)
     for group in list(_world().pg_names):
         if not (names := names_of(group)):
             continue
         others = []
         for backend in backends_of(group):
-            if type(backend) is not getattr(native, "ProcessGroupNCCL", None):
+            if (source := recorder.source_of(backend)) is not None:
                 others.append(backend)
             elif (entered := _sequence_number(backend)) is not None:
-                yield Count(group, names[1], entered, [], _pending(_of(group, recorders(None))))
-        count = _recorded if hasattr(native, "_dump_fr_trace_json") else _unrecorded
+                yield Count(group, names[1], entered, [backend], _of(group, recorders(source)))
+        count = _recorded if recorder.RECORDS_GLOO else _unrecorded
         if others and (found := count(group, others, recorders)) is not None:
-            yield Count(group, names[0], *found)
+            yield Count(group, names[0], found[0], others, found[1])
 
 
 def remember() -> None:
@@ -139,54 +139,30 @@ def remember() -> None:
             remembered.update((count.name, count.entered) for count in exact())
 
 
-def _recorded(
-    group: Any, backends: list[Any], recorders: Recorders
-) -> tuple[int, list[int], list[int]] | None:
+def _recorded(group: Any, backends: list[Any], recorders: Recorders) -> tuple[int, Entries] | None:
     """A group's backends may number their calls together, so they have one count."""
-    entered = 0
-    on_cpu: list[int] = []
-    on_gpu: list[int] = []
+    entries: Entries = []
     for backend in backends:
-        if _sequence_number(backend) == 0:
+        if (number := _sequence_number(backend)) == 0:
             continue
-        entries = _of(group, recorders(backend.name()))
-        if not entries:  # the recorder is off, or has dropped them
-            return None
-        entered = max(entered, *(entry["collective_seq_id"] for entry in entries))
-        (on_gpu if "ccl" in backend.name() else on_cpu).extend(_pending(entries))
-    return entered, on_cpu, on_gpu
+        found = _of(group, recorders(backend.name()))
+        if not found and (number is None or number != sends_on(group)):
+            return None  # the recorder is off, or has dropped them
+        entries += found
+    return max((entry.collectives for entry in entries), default=0), entries
 
 
 def _unrecorded(
     group: Any, backends: list[Any], recorders: Recorders
-) -> tuple[int, list[int], list[int]] | None:
+) -> tuple[int, Entries] | None:
     if [type(backend) for backend in backends] != [getattr(native, "ProcessGroupGloo", None)]:
         return None
     sends, number = sends_on(group), _sequence_number(backends[0])
-    return None if sends is None or number is None else (number - sends, [], [])
-
-
-def _dump(backend: str | None) -> Entries:
-    recorders: Any = native
-    try:
-        if backend is None:
-            text = recorders._dump_nccl_trace_json(True, True)
-        else:
-            which = {} if backend == "gloo" else {"backend": backend}
-            text = recorders._dump_fr_trace_json(True, False, **which)
-    except (AttributeError, RuntimeError, TypeError):  # this release has no such recorder
-        return []
-    entries: Entries = json.loads(text).get("entries", [])
-    return entries
+    return None if sends is None or number is None else (number - sends, [])
 
 
 def _of(group: Any, entries: Entries) -> Entries:
     """Those of a destroyed group that had the same name are left out."""
     name = _world().pg_names[group]
-    named = [entry for entry in entries if entry["process_group"][0] == name]
-    newest = named[-1]["pg_id"] if named else None
-    return [entry for entry in named if entry["pg_id"] == newest and not entry["is_p2p"]]
-
-
-def _pending(entries: Entries) -> list[int]:
-    return [entry["collective_seq_id"] for entry in entries if not entry["retired"]]
+    named = [entry for entry in entries if entry.group == name]
+    return [entry for entry in named if entry.group_id == named[-1].group_id]

@@ -14,7 +14,7 @@ from unhang._guard.guard import Guard, open_guards
 from unhang._patches import async_saves
 
 if dist.is_available():
-    from unhang.torch._guard import counts, probe, store
+    from unhang.torch._guard import counts, dumps, probe, store
 
 _HOST = ("gloo", "mpi", "fake")
 
@@ -58,6 +58,8 @@ def abort_groups() -> None:
 
     The groups stay registered, so that a `finally` which destroys them raises nothing new.
     """
+    if dist.is_available():
+        dumps.write()  # first, as an abort ends what is pending
     if not has_group():
         return
     backends = [b for b in _backends() if hasattr(b, "abort") and b.name().lower() not in _HOST]
@@ -79,8 +81,10 @@ class TorchGuard(Guard):
         self._engine_abort = abort_groups
         if dist.is_available():
             self._probe = probe.Probe()
+            self._engine_dump = dumps.write
             async_saves.track_async_saves()
         if has_group():
+            dumps.expect()
             self._owned = weakref.ref(dist.group.WORLD) if destroy else None
             if options.get("rank") is None and options.get("world_size") is None:
                 options.update(rank=dist.get_rank(), world_size=dist.get_world_size())

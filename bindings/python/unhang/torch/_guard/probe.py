@@ -1,85 +1,82 @@
-"""Tells the core this rank's counts, and the collective that the trainer is blocked on.
-
-Whether that wait is in vain is for the core to say. One that is only queued is not awaited.
-"""
+"""Tells the core this rank's groups and calls, with every doubt. It concludes nothing."""
 
 from __future__ import annotations
 
-import os
-import sys
-import threading
-from types import FrameType
-from typing import Any
+import array
 
-import torch
 import torch.distributed as dist
 
-from unhang._guard.options import Probed
+from unhang import _native
+from unhang._guard.probed import Group, Probed
+from unhang._patches import waits
 from unhang.torch._guard import counts
+from unhang.torch._guard.calls import Record
+from unhang.torch._guard.trainer import Trainer
 
-_TORCH = os.path.dirname(torch.__file__)
-_C10D = os.path.join(_TORCH, "distributed", "distributed_c10d.py")
-_DDP = os.path.join(_TORCH, "nn", "parallel", "distributed.py")
-_WAITING_CODE = (os.path.join(_TORCH, "distributed"), os.path.join(_TORCH, "autograd"), _DDP)
-_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
-
-
-def _group_called(frame: FrameType) -> Any:
-    """The group of the blocking collective that is this thread's innermost Python call."""
-    file, function = frame.f_code.co_filename, frame.f_code.co_name
-    if file == _C10D and function.startswith(_COLLECTIVES) and "group" in frame.f_code.co_varnames:
-        names = frame.f_locals
-        return None if names.get("async_op") else names.get("group") or dist.group.WORLD
-    if file == _DDP and function in ("_distributed_broadcast_coalesced", "_pre_forward"):
-        # _pre_forward agrees on the gradient buckets, once, in C++.
-        return getattr(frame.f_locals.get("self"), "process_group", None)
-    return None
-
-
-def _may_wait_on_cpu(frame: FrameType) -> bool:
-    # Torch has no hook on `Work.wait`, so the names in the caller's code are all there is to go by.
-    code = frame.f_code
-    if code.co_filename == _C10D:  # a send or a receive
-        return False
-    return code.co_filename.startswith(_WAITING_CODE) or "wait" in code.co_names
-
-
-def _awaited(count: counts.Count, frame: FrameType) -> int:
-    called = _group_called(frame)
-    # A GPU's collective can hold up any line of code.
-    pending = list(count.pending_on_gpu)
-    if called is count.group or (called is None and _may_wait_on_cpu(frame)):
-        pending += count.pending_on_cpu
-    return min([count.entered, *pending]) if pending or called is count.group else 0
+_MOST_CALLS = 256
+# These threads run a backward pass while their caller waits.
+_AUTOGRAD_THREADS = "pt_autograd"
 
 
 class Probe:
     """The `probe` hook, for the trainer on the thread that makes it."""
 
     def __init__(self) -> None:
-        self._thread = threading.get_ident()
+        self._trainer = Trainer()
         self._calls = 0
-        self._position: tuple[int, int, int] | None = None
+        self._threads: dict[str, str] = {}
 
     def __call__(self, wants_groups: bool) -> Probed:
-        groups = {name: (entered, 0) for name, entered in counts.remembered.items()}
+        groups = {name: Group(name, entered) for name, entered in counts.remembered.items()}
         with counts.unless_destroying(patient=wants_groups) as is_free:
             if is_free:
                 self._calls = counts.calls()
-                groups |= self._look(wants_groups)
-        return self._calls, [(name, *found) for name, found in groups.items() if wants_groups]
+                self._trainer.look(self._calls)
+                if wants_groups:
+                    groups |= {group.name: group for group in self._groups()}
+        return self._calls, list(groups.values()) if wants_groups else []
 
-    def _look(self, wants_groups: bool) -> dict[str, tuple[int, int]]:
-        found = list(counts.exact()) if wants_groups else []
-        frame = self._frame_if_still()  # last, so that it is no older than the counts
-        return {each.name: (each.entered, _awaited(each, frame) if frame else 0) for each in found}
+    def _groups(self) -> list[Group]:
+        records = [Record(count) for count in counts.exact()]
+        place = self._trainer.place(counts.calls())  # last, so that it is no older than the records
+        doubts = 0
+        if place is not None:
+            place.mark_blocked(records)
+        if not waits.is_following() or (place is not None and place.is_joining):
+            doubts |= _native.UNHANG_DOUBT_INCOMPLETE
+        if self._has_other_threads(records):
+            doubts |= _native.UNHANG_DOUBT_OTHER_THREAD
+        return [_listed(record, doubts) for record in records]
 
-    def _frame_if_still(self) -> FrameType | None:
-        """The trainer's frame, if it has not moved since the last probe."""
-        is_other = threading.get_ident() != self._thread  # its own frame would make a cycle
-        frame = sys._current_frames().get(self._thread) if is_other else None
-        if frame is None:
-            self._position = None
-            return None
-        before, self._position = self._position, (counts.calls(), id(frame.f_code), frame.f_lasti)
-        return frame if self._position == before else None
+    def _has_other_threads(self, records: list[Record]) -> bool:
+        for record in records:
+            for entry in record.count.entries:
+                if thread := entry.fields.get("thread_id"):
+                    self._threads[thread] = entry.fields.get("thread_name", "")
+        self._threads |= {str(ident): name for ident, name in waits.threads.copy().items()}
+        return any(
+            ident != str(self._trainer.ident) and not name.startswith(_AUTOGRAD_THREADS)
+            for ident, name in self._threads.items()
+        )
+
+
+def _listed(record: Record, doubts: int) -> Group:
+    count = record.count
+    made = sorted(record.made, key=lambda each: -each.call.state)
+    if len(made) > _MOST_CALLS:
+        doubts |= _native.UNHANG_DOUBT_INCOMPLETE | _native.UNHANG_DOUBT_UNCOUNTED
+    awaited = (
+        each.call.number
+        for each in made
+        if each.is_collective and each.call.state == _native.UNHANG_CALL_BLOCKED
+    )
+    ranks = dist.distributed_c10d._world.pg_group_ranks.get(count.group, {})
+    return Group(
+        count.name,
+        count.entered,
+        awaited=next(awaited, 0),
+        members=array.array("i", sorted(ranks, key=ranks.__getitem__)).tobytes(),
+        rank=count.group.rank(),
+        doubts=record.doubts | doubts,
+        calls=tuple(each.call for each in made[:_MOST_CALLS]),
+    )
