@@ -38,6 +38,7 @@ TARGETS = [
     (r"Status of 1024", [(1000, None)]),
     (r"Sampling's share", [(2, None)]),
     (r"guard.step\(\) as a share", [(1, None)]),
+    (r"Recording as a share", [(1, None)]),
     (r".* to last exit", [(2, None)]),
 ]
 

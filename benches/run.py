@@ -24,6 +24,7 @@ BENCHMARKS = {
     "status": ([], None),
     "sampling": ([], None),
     "faults": (["--repeats", "3"], None),
+    "culprit": (["--repeats", "3"], None),
     "cuda_feed": ([], None),
 }
 

@@ -19,6 +19,7 @@ from support import ROOT, run_ok
         ("status", "Status: the answer"),
         ("sampling", "share of that step"),
         ("faults", "to last exit"),
+        ("culprit", "Recording as a share"),
     ],
 )
 def test_benchmark_runs(name, work):

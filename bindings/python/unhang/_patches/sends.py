@@ -58,7 +58,7 @@ def sends_on(group: Any) -> int | None:
 
 
 def transfers_on(group: Any) -> dict[Transfer, Any]:
-    """Each open one with its `Work`, and with None the last of each kind and peer that has ended."""
+    """Each open one, with its `Work`, and the last of each kind and peer, with None if it ended."""
     with _lock:
         ledger = _ledger(group)
         found, works = dict.fromkeys(ledger.last.values()), list(ledger.works.items())

@@ -142,10 +142,10 @@ def _collectives(count: Count) -> list[Made]:
         entry = max(entries, key=lambda each: each.is_open)
         # Several with one number are a batch.
         name = entry.fields["profiling_name"].partition(":")[2] if len(entries) == 1 else ""
-        call = _described(name, number, entry.fields)
+        call = _described(name, number, entry.fields)._replace(site=site_of(entry.stack))
         if entry.is_open:
             doubts = call.doubts | _hidden_limit(call, entry.stack)
-            call = call._replace(state=_state(True), doubts=doubts, site=site_of(entry.stack))
+            call = call._replace(state=_state(True), doubts=doubts)
         made.append(Made(call, entry))
     return made
 

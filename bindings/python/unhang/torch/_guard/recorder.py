@@ -13,6 +13,7 @@ from torch._C import _distributed_c10d
 native: Any = _distributed_c10d
 
 RECORDS_GLOO = hasattr(native, "_dump_fr_trace_json")
+_WITH_STACKS = 64
 
 # A file and a line for each frame, the innermost first.
 Stack = tuple[tuple[str, int], ...]
@@ -29,7 +30,7 @@ class Entry(NamedTuple):
     is_on_gpu: bool
     has_lost_older: bool
     stack: Stack
-    """Only an open call's, and only where that is cheap to get."""
+    """Only of the open calls and the latest, while any is open, and where it is cheap to get."""
     fields: dict[str, Any]
 
 
@@ -69,7 +70,7 @@ def _use_the_ranks_device() -> None:
 
 
 def read(source: str | None) -> list[Entry]:
-    """The oldest first. None if the recorder is off, or if this release has no such recorder."""
+    """The oldest first. Empty if the recorder is off, or if this release has no such recorder."""
     is_on_gpu = source is None or "ccl" in source
     try:
         if is_on_gpu:
@@ -101,8 +102,8 @@ def _is_open(fields: dict[str, Any]) -> bool:
 
 
 def _stacks(source: str | None) -> dict[int, Stack]:
-    listed = pickle.loads(pickled(source, stacks=True, only_open=True)).get("entries", [])
+    listed = pickle.loads(pickled(source, stacks=True)).get("entries", [])
     return {
         fields["record_id"]: tuple((frame["filename"], frame["line"]) for frame in fields["frames"])
-        for fields in filter(_is_open, listed)
+        for fields in (*filter(_is_open, listed), *listed[-_WITH_STACKS:])
     }

@@ -2,15 +2,15 @@
 
 A call is blocked with no doubt only if the thread cannot make another before that one ends.
 
-| The thread is                                  | Blocked in               | With no doubt             |
-|------------------------------------------------|--------------------------|---------------------------|
-| in `Work.wait`, for a send or a receive        | that one                 | yes                       |
-| in `Work.wait`, under such as `dist.barrier`   | the group's last         | yes                       |
-| in `torch.cuda.synchronize()`                  | all that a GPU has open  | yes                       |
-| asleep in DDP's or autograd's C++              | the oldest that is open  | if that code made all     |
-| in any other `Work.wait`, or in `wait_tensor`  | the oldest that is open  | if there can be no other  |
-| asleep in other code that looks like a wait    | the oldest that is open  | no                        |
-| on one line, with a GPU's call open            | the oldest of each group | no                        |
+| The thread is                            | Blocked in          | With no doubt         |
+|------------------------------------------|---------------------|-----------------------|
+| in `Work.wait`, for a send or a receive  | that one            | yes                   |
+| in `Work.wait`, under a blocking call    | the group's last    | yes                   |
+| in `torch.cuda.synchronize()`            | each group's oldest | yes                   |
+| asleep in DDP's or autograd's C++        | the oldest open one | if that code made all |
+| in another `Work.wait`, or `wait_tensor` | the oldest open one | if there is no other  |
+| asleep in code that looks like a wait    | the oldest open one | no                    |
+| on one line, with a GPU's call open      | each group's oldest | no                    |
 """
 
 from __future__ import annotations
