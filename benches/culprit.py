@@ -2,8 +2,8 @@
 
     python benches/culprit.py [--tiny] [--repeats N]
 
-Two real Gloo ranks. Stock PyTorch has its flight recorder on, and gives nothing to analyse until its
-timeout of 30 minutes. If it is silent for CUT_OFF seconds it is killed, and marked "cut_off".
+Two real Gloo ranks. Stock PyTorch has its flight recorder on, and gives nothing to analyse until
+its timeout of 30 minutes. If it is silent for CUT_OFF seconds it is killed, and marked "cut_off".
 """
 
 import argparse

@@ -41,8 +41,8 @@ START = """
             torch.ones(200, 200).sum()
     meet("started")
 """
-# A rank that leaves first would take the connections with it.
-END = "\nmeet('done')\ndist.destroy_process_group()\n"
+# A rank that leaves first would take the connections with it. Python's shutdown is only slow.
+END = "\nmeet('done')\ndist.destroy_process_group()\nos._exit(0)\n"
 
 
 @pytest.fixture(scope="module")

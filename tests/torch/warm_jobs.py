@@ -104,12 +104,9 @@ def launch(folder, ranks, env):
 
 
 def serve():
-    import gc
-
     import torch._dynamo  # DDP's, and the slowest
     import torch.distributed.fsdp  # noqa: F401
 
-    gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         if os.fork() == 0:

@@ -303,6 +303,7 @@ int unhang_py_add_guard(PyObject* module) {
       PyModule_AddIntMacro(module, UNHANG_HOOK_CLEAN) < 0 ||
       PyModule_AddIntMacro(module, UNHANG_HOOK_ABORT) < 0 ||
       PyModule_AddIntMacro(module, UNHANG_HOOK_ON_FAILURE) < 0 ||
+      PyModule_AddIntMacro(module, UNHANG_HOOK_DUMP) < 0 ||
       PyModule_AddIntMacro(module, UNHANG_PROTECT_COLLECTIVE) < 0 ||
       PyModule_AddIntMacro(module, UNHANG_PROTECT_BACKGROUND) < 0 ||
       PyModule_AddIntMacro(module, UNHANG_PROTECT_SURVIVES_ERRORS) < 0 ||

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from unhang import _arguments, _exit, _native
 from unhang._errors import Closed, Forked, PeerFailed
-from unhang._guard import dead_threads, errors, marks, options, output
+from unhang._guard import dead_threads, errors, marks, options, output, torch_variables
 from unhang._guard.options import Default, DefaultWord, Hook, Path, Rendezvous, Signal
 from unhang._guard.probed import Probed
 
@@ -48,7 +48,7 @@ class _Hooks:
 
     def flush(self) -> None:
         output.flush()
-        if self._dump is not None:
+        if self._dump is not None:  # for one that was asked for after the guard was made
             self._dump()
 
 
@@ -143,6 +143,8 @@ class Guard(_native.GuardBase):
             (_native.UNHANG_HOOK_ABORT, options.hook("abort", abort)),
             (_native.UNHANG_HOOK_ABORT, self._engine_abort),
             (_native.UNHANG_HOOK_ON_FAILURE, options.hook("on_failure", on_failure)),
+            # Only on request: it holds every rank's exit, for long if this one's GIL is not free.
+            (_native.UNHANG_HOOK_DUMP, self._engine_dump if torch_variables.wants_dump() else None),
         ]
         self._hooks = _Hooks(hooks, self._probe, self._engine_dump)
         signals = options.signal_numbers(stop_signals)

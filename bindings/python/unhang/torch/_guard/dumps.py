@@ -13,25 +13,18 @@ import torch.distributed as dist
 
 from unhang import _exit
 from unhang._guard.errors import failed_status
+from unhang._guard.torch_variables import dump_prefix, is_on, wants_dump
 from unhang.torch._guard import counts, recorder
-
-_SWITCHES = ("TORCH_FR_DUMP_ON_TIMEOUT", "TORCH_NCCL_DUMP_ON_TIMEOUT")
-_PREFIXES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 
 _lock = threading.Lock()
 # This rank and its recorders, while a dump is owed. A `finally` may destroy the groups before it.
 _owed: tuple[int, list[str | None]] | None = None
 
 
-def _prefix() -> str | None:
-    return next(filter(None, map(os.environ.get, _PREFIXES)), None)
-
-
 def expect() -> None:
     """Call it once there is a default group."""
     global _owed
-    switch = recorder.is_on(*_SWITCHES)
-    if switch or (switch is None and _prefix()):
+    if wants_dump():
         backends = counts.backends_of(dist.group.WORLD)
         # A rank has one file, and a GPU's calls matter more.
         sources = sorted(map(recorder.source_of, backends), key=lambda source: source == "gloo")
@@ -54,15 +47,15 @@ def write() -> None:
 
 def _write(rank: int, sources: list[str | None]) -> None:
     source = next((each for each in sources[:-1] if recorder.read(each)), sources[-1])
-    wants_stacks = recorder.is_on("TORCH_INCLUDE_STACK_TRACE") is not False
+    wants_stacks = is_on("TORCH_INCLUDE_STACK_TRACE") is not False
     if wants_stacks and not recorder.are_stacks_cheap():  # the process may end meanwhile
         _write_file(rank, source, stacks=False)
     _write_file(rank, source, stacks=wants_stacks)
 
 
 def _write_file(rank: int, source: str | None, *, stacks: bool) -> None:
-    only_open = bool(recorder.is_on("TORCH_INCLUDE_ONLY_ACTIVE"))
-    prefix = _prefix()
+    only_open = bool(is_on("TORCH_INCLUDE_ONLY_ACTIVE"))
+    prefix = dump_prefix()
     if prefix is None and source is not None and hasattr(recorder.native, "_dump_fr_trace_file"):
         recorder.native._dump_fr_trace_file(rank, True, stacks, only_open, source)
         return

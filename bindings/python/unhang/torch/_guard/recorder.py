@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 import pickle
 from typing import Any, NamedTuple
 
 import torch
 from torch._C import _distributed_c10d
+
+from unhang._guard.torch_variables import is_on
 
 native: Any = _distributed_c10d
 
@@ -54,12 +55,6 @@ def are_stacks_cheap() -> bool:
     """To name frames torch imports Inductor, and for C++ it runs addr2line. Each takes seconds."""
     names = ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
     return "_inductor" in vars(torch) and not is_on(*names)
-
-
-def is_on(*names: str) -> bool | None:
-    """The first of these variables that is set, as torch reads it."""
-    value = next(filter(None, map(os.environ.get, names)), None)
-    return None if value is None else value.lower() in ("1", "y", "yes", "t", "true")
 
 
 def _use_the_ranks_device() -> None:
