@@ -129,12 +129,12 @@ def test_groups_entered_in_different_orders(start, tmp_path):
 
 
 @needs_recorder
-def test_asynchronous_and_functional_calls_that_are_waited_for(start, tmp_path):
+def test_functional_calls_that_are_waited_for(start, tmp_path):
     source = """
         groups = [dist.new_group(), dist.new_group()]
         if RANK == 0:
-            work = dist.all_reduce(tensor, group=groups[0], async_op=True)  # first
-            work.wait()
+            total = functional.all_reduce(tensor, "sum", groups[0])  # first
+            total.wait()
         total = functional.all_reduce(tensor, "sum", groups[1])  # second
         total + 1
     """
@@ -378,6 +378,20 @@ SILENT = {
         dist.all_reduce(tensor, group=groups[1 - RANK])
         work.wait()
     """,
+    "another engine": """
+        groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
+        if RANK != 1:
+            own = dist.ProcessGroupGloo(dist.FileStore("own", 2), RANK // 2, 2)
+        if RANK == 2:
+            compute_until("go")
+            own.barrier().wait()
+        elif RANK == 0:
+            work = dist.all_reduce(torch.ones(4), group=groups[0], async_op=True)
+            own.barrier().wait()
+        if RANK < 2:
+            dist.all_reduce(tensor, group=groups[1])
+            work.wait() if RANK == 0 else dist.all_reduce(tensor, group=groups[0])
+    """,
     "any source": """
         if RANK == 2:
             wait_for("go")
@@ -442,6 +456,21 @@ def test_a_work_written_in_python_is_waited_for_as_before(start, tmp_path):
         future.set_result([tensor])
         assert Own().wait() == "own" and _create_work_from_future(future).wait()
         assert dist.barrier(async_op=True).wait(timeout=datetime.timedelta(seconds=60))
+    """
+    with start(tmp_path, 1, source) as job:
+        assert job.wait() == [0]
+
+
+def test_the_calls_of_an_nccl_batch_end_with_it(start, tmp_path):
+    source = """
+        from unhang.torch._guard.recorder import end_batches
+        def entry(name, retired=False):
+            fields = {"pg_id": 0, "is_p2p": True, "collective_seq_id": 3, "state": "scheduled"}
+            return {**fields, "profiling_name": f"nccl:{name}", "retired": retired}
+        calls = ["send 0->1", "recv 0<-1"]
+        listed = [*map(entry, calls), entry("coalesced", True), *map(entry, [*calls, "coalesced"])]
+        end_batches(listed)
+        assert [each["retired"] for each in listed] == [True] * 3 + [False] * 3
     """
     with start(tmp_path, 1, source) as job:
         assert job.wait() == [0]

@@ -5,6 +5,7 @@ A call has a size or a type only where c10d requires it to be equal on all membe
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -197,13 +198,13 @@ def _is_timeout_short(count: Count) -> bool:
     for backend in count.backends:
         nccl = "nccl" in backend.name() and defaults.default_pg_nccl_timeout
         default = (nccl or defaults.default_pg_timeout).total_seconds()
-        of_calls = [
+        limits = [
             entry.fields["timeout_ms"] / 1000
             for entry in count.entries
             if entry.is_open and entry.is_on_gpu == ("ccl" in backend.name())
         ]
-        timeout = getattr(getattr(backend, "options", None), "_timeout", None)
-        limits = of_calls if timeout is None else [timeout.total_seconds(), *of_calls]
+        with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+            limits.append(backend.options._timeout.total_seconds())
         if min(limits, default=0) < default:
             return True
     return False

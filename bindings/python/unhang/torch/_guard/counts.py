@@ -98,7 +98,7 @@ def _new_name(group: Any) -> str:
     place = (default and default.name, name, list(world.pg_group_ranks.get(group, ())))
     digest = hashlib.blake2s(repr(place).encode(), digest_size=8).hexdigest()
     _uses_of_name[digest] += 1
-    return f"{name[:16]}/{digest}.{_uses_of_name[digest]}"
+    return f"{name[:16]}#{digest}.{_uses_of_name[digest]}"
 
 
 def _sequence_number(counter: Any) -> int | None:

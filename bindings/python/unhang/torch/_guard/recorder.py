@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pickle
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -57,10 +58,16 @@ def are_stacks_cheap() -> bool:
     return "_inductor" in vars(torch) and not is_on(*names)
 
 
+def uses_gpu() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+
+
 def _use_the_ranks_device() -> None:
     """A recorder queries CUDA events, and a new thread would make a context on GPU 0 for that."""
+    if any(thread.ident == threading.get_ident() for thread in threading.enumerate()):
+        return  # the program's own keeps its device
     has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
-    if has_context and torch.cuda.is_initialized() and not has_context(torch.cuda.current_device()):
+    if has_context and uses_gpu() and not has_context(torch.cuda.current_device()):
         torch.cuda.set_device(next(filter(has_context, range(torch.cuda.device_count())), -1))
 
 
@@ -71,6 +78,7 @@ def read(source: str | None) -> list[Entry]:
         if is_on_gpu:
             _use_the_ranks_device()
         listed = json.loads(_dump("_json", source, True, False)).get("entries", [])
+        end_batches(listed)
         wants_stacks = are_stacks_cheap() and any(map(_is_open, listed))
         stacks = _stacks(source) if wants_stacks else {}
     except (AttributeError, RuntimeError, TypeError):
@@ -94,6 +102,22 @@ def read(source: str | None) -> list[Entry]:
 
 def _is_open(fields: dict[str, Any]) -> bool:
     return not fields["retired"] and fields["state"] != "completed"
+
+
+def end_batches(listed: list[dict[str, Any]]) -> None:
+    """NCCL never retires the calls of a batch, but only the "coalesced" entry that follows them."""
+    batches: dict[int, dict[str, Any]] = {}
+    for fields in reversed(listed):
+        batch = batches.pop(fields["pg_id"], None)
+        if fields["profiling_name"].endswith(":coalesced"):
+            batches[fields["pg_id"]] = fields
+        elif batch is not None and _is_open(fields) and _is_in(batch, fields):
+            fields["retired"] = not _is_open(batch)
+            batches[fields["pg_id"]] = batch
+
+
+def _is_in(batch: dict[str, Any], fields: dict[str, Any]) -> bool:
+    return all(fields[key] == batch[key] for key in ("is_p2p", "collective_seq_id"))
 
 
 def _stacks(source: str | None) -> dict[int, Stack]:

@@ -8,8 +8,8 @@ A call is blocked with no doubt only if the thread cannot make another before th
 | in `Work.wait`, under a blocking call    | the group's last    | yes                   |
 | in `torch.cuda.synchronize()`            | each group's oldest | yes                   |
 | asleep in DDP's or autograd's C++        | the oldest open one | if that code made all |
-| in another `Work.wait`, or `wait_tensor` | the oldest open one | if there is no other  |
-| asleep in code that looks like a wait    | the oldest open one | no                    |
+| asleep in `wait_tensor`                  | the oldest open one | if there is no other  |
+| in any other code that looks like a wait | the oldest open one | no                    |
 | on one line, with a GPU's call open      | each group's oldest | no                    |
 """
 
@@ -25,13 +25,13 @@ import traceback
 from types import FrameType
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from unhang import _native
 from unhang._patches import waits
 from unhang.torch._guard import calls
 from unhang.torch._guard.calls import TORCH, Made, Record
+from unhang.torch._guard.recorder import uses_gpu
 
 _C10D = os.path.join(TORCH, "distributed", "distributed_c10d.py")
 _DDP = os.path.join(TORCH, "nn", "parallel", "distributed.py")
@@ -111,7 +111,8 @@ class Place:
             self._on_cpu(on_cpu, records)
         elif self._is_asleep and self._file in _SYNCHRONOUS_CODE:
             self._without_recorder(records)
-        if not any(made.call.state == _native.UNHANG_CALL_BLOCKED for made in pending):
+        states = {made.call.state for record in records for made in record.made}
+        if _native.UNHANG_CALL_BLOCKED not in states:
             self._on_gpu(records)
 
     def _block(self, made: Made, doubts: int = 0) -> None:
@@ -147,7 +148,9 @@ class Place:
     def _on_cpu(self, on_cpu: list[Made], records: list[Record]) -> None:
         pending = [made for record in records for made in record.made if made.is_open]
         oldest = min(on_cpu, key=lambda made: made.entry.fields["record_id"] if made.entry else 0)
-        if self._wait or (self._is_asleep and self._is_in_wait_tensor()):
+        if self._wait:  # nothing ties a `Work` to an entry, and it may be another engine's
+            self._block(oldest, _UNSURE)
+        elif self._is_asleep and self._is_in_wait_tensor():
             is_all_known = len(records) == len(dist.distributed_c10d._world.pg_names) and not any(
                 entry.has_lost_older for record in records for entry in record.count.entries[:1]
             )
@@ -156,7 +159,7 @@ class Place:
             own = [it for it in on_cpu if it.entry and it.entry.stack == self._stack]
             groups = {it.entry.group for it in own if it.entry}
             # With a GPU, this thread also sleeps while autograd's own threads compute.
-            is_alone = self._file != _AUTOGRAD or not torch.cuda.is_initialized()
+            is_alone = self._file != _AUTOGRAD or not uses_gpu()
             is_sure = is_alone and len(own) == len(pending) and len(groups) == 1
             self._block(own[0] if own else oldest, 0 if is_sure else _UNSURE)
         elif self._is_asleep and self._looks_like_a_wait():
