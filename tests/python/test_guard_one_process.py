@@ -159,7 +159,7 @@ def test_stall_timeout_shows_the_label_and_the_stack(tmp_path):
     ended = run_alone(tmp_path, source)
     assert ended.status == STALLED
     assert '"load batch"' in ended.err
-    assert "in load\n" in ended.err
+    assert re.search(r"train.py:\d+ load\b", ended.err)
 
 
 def test_disarm_and_a_new_guard_end_the_deadline_and_let_go_of_the_error(tmp_path):
