@@ -2006,6 +2006,13 @@ unhang_status unhang_uncollected_collect(struct unhang_uncollected *uncollected)
 void unhang_uncollected_free(struct unhang_uncollected *uncollected);
 
 /**
+ * Prints every failure that nobody has collected, as `exit` would. Call it before `_exit` or `exec`.
+ *
+ * None is printed again. It waits at most a second for stderr, and is not for a signal handler.
+ */
+void unhang_print_uncollected(void);
+
+/**
  * Finds this process's rank in its launcher's variables. With none it is rank 0 of 1.
  *
  * Set `out->size` first. The variables are read at each call, so no thread may be changing them.
@@ -2440,6 +2447,7 @@ unhang_status unhang_section_server_address(struct unhang_section_server *server
 
 /**
  * Waits until no section is open at those addresses, nor on any rank of the active guard.
+ * A collective one does not count, nor one whose limit has passed since the failure.
  *
  * Call it from `on_failure`, on the rank that failed: that hook's section holds this job's exit
  * meanwhile, and its limit bounds the wait. A server that is silent for 2 s is not waited for.
@@ -2457,8 +2465,8 @@ void unhang_section_server_free(struct unhang_section_server *server);
  * Makes `std::terminate` take the active guard's failure path. `unhang.hpp` calls it for each guard.
  *
  * `report` runs first, on the terminating thread, to fail the guard with the current exception's
- * text. It is left out once its library has no callback with us. A rank that only followed then
- * exits with its status, and any other goes on to the handler that the program had before.
+ * text. Its library stays loaded. A rank that only followed then exits with its status, and any
+ * other goes on to the handler that the program had before.
  */
 unhang_status unhang_catch_terminate(unhang_set_terminate_fn set_terminate,
                                      unhang_terminate_fn report);

@@ -439,6 +439,7 @@ unhang_status unhang_uncollected_new(struct unhang_uncollected **uncollected);
 unhang_status unhang_uncollected_note(struct unhang_uncollected *uncollected, const char *report);
 unhang_status unhang_uncollected_collect(struct unhang_uncollected *uncollected);
 void unhang_uncollected_free(struct unhang_uncollected *uncollected);
+void unhang_print_uncollected(void);
 unhang_status unhang_rank_detect(struct unhang_rank_info *out);
 unhang_status unhang_rank_check(const struct unhang_rank_info *rank);
 unhang_status unhang_once(const char *key,

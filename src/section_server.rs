@@ -1,18 +1,19 @@
 //! Lets separate guarded jobs under one launcher wait for each other's protected sections.
 //!
 //! The launcher kills them all when one aborts, and they share no lifeline. So each rank answers one
-//! question over UDP: is a section open here? Asking needs its token, and changes nothing.
+//! question over UDP: for how long after a failure may the sections that are open here go on?
+//! Asking needs its token, and changes nothing.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::os::fork::Origin;
 use crate::os::poll::{Poll, Waker};
 use crate::os::unshared::Unshared;
-use crate::os::{output, thread};
+use crate::os::{output, process, thread};
 use crate::{Deadline, Error, Result, Status, guard, lifeline};
 
 /// With its NUL, an address fits in a port name of any MPI.
@@ -23,19 +24,21 @@ const ROUND: Duration = Duration::from_millis(50);
 const FRESH_ROUNDS: u32 = 4;
 /// After this many with no answer, a rank is taken to have gone.
 const SILENT_ROUNDS: u32 = 40;
+/// After this many wrong tokens the server rests for a round, so a flood cannot take a core.
+const WRONG_TOKENS: u32 = 256;
 
 type Token = [u8; 16];
 
-/// A question and its answer have one form: the token, then 1 if a section is open.
-type Message = [u8; 17];
+/// A question and its answer have one form: the token, then a limit in milliseconds, or 0.
+type Message = [u8; 24];
 
 struct Shared {
     token: Token,
     socket: Unshared<UdpSocket>,
     waker: Waker,
     is_stopping: AtomicBool,
-    /// The section in which this process waits must not count, or two that fail would never end.
-    is_waiting: AtomicBool,
+    /// The thread that waits, or 0. Its sections must not count, or two that fail would never end.
+    waiter: AtomicI64,
 }
 
 pub struct SectionServer {
@@ -55,16 +58,17 @@ fn bind(place: IpAddr) -> std::io::Result<Unshared<UdpSocket>> {
     Ok(socket)
 }
 
-fn message(token: &Token, is_open: bool) -> Message {
-    std::array::from_fn(|index| token.get(index).copied().unwrap_or(is_open.into()))
+fn message(token: &Token, limit: Duration) -> Vec<u8> {
+    let milliseconds = u64::try_from(limit.as_millis()).unwrap_or(u64::MAX);
+    [&token[..], &milliseconds.to_le_bytes()].concat()
 }
 
 /// The next datagram that has arrived, whatever it holds.
-fn receive(socket: &Unshared<UdpSocket>) -> Option<(Token, bool, SocketAddr)> {
+fn receive(socket: &Unshared<UdpSocket>) -> Option<(Token, Duration, SocketAddr)> {
     let mut bytes = Message::default();
     let (_, sender) = socket.get().ok()?.recv_from(&mut bytes).ok()?;
-    let [token @ .., is_open] = bytes;
-    Some((token, is_open != 0, sender))
+    let limit = Duration::from_millis(u64::from_le_bytes(*bytes.last_chunk()?));
+    Some((*bytes.first_chunk()?, limit, sender))
 }
 
 impl SectionServer {
@@ -96,7 +100,7 @@ impl SectionServer {
             socket,
             waker: Waker::new().map_err(unavailable)?,
             is_stopping: AtomicBool::new(false),
-            is_waiting: AtomicBool::new(false),
+            waiter: AtomicI64::new(0),
         });
         let served = Arc::clone(&shared);
         Ok(Self {
@@ -114,6 +118,7 @@ impl SectionServer {
     }
 
     /// Waits until neither those servers nor the guarded job has a section open, bar the caller's.
+    /// One that needs other ranks does not count, nor one whose limit has passed since the failure.
     pub fn wait(&self, addresses: &[String]) -> Result<()> {
         self.origin.check()?;
         let mut peers: Vec<_> =
@@ -122,21 +127,23 @@ impl SectionServer {
         let families = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
         let sockets = families.map(|family| bind(family).ok());
         let mut has_said_why = false;
-        self.shared.is_waiting.store(true, SeqCst);
+        let failed = guard::failing_since().unwrap_or_else(Instant::now);
+        self.shared.waiter.store(process::thread_id(), SeqCst);
         while !peers.is_empty() {
             ask(&mut peers, &sockets);
             peers.retain(|peer| peer.silent_rounds < SILENT_ROUNDS);
-            if peers.iter().any(|peer| peer.is_open == Some(true)) && !has_said_why {
+            let waited = failed.elapsed();
+            if peers.iter().any(|peer| peer.limit > Some(waited)) && !has_said_why {
                 output::warn("the abort waits for a protected section in another group of ranks");
                 has_said_why = true;
             }
             // Our own ranks come into it, as the others may open a section while we wait for ours.
-            let is_ours_open = self.shared.has_open_section() || guard::is_held_by_another_rank();
-            if peers.iter().all(Peer::is_clear) && !is_ours_open {
+            let is_ours_open = self.shared.limit() > waited || guard::is_held_by_another_rank();
+            if peers.iter().all(|peer| peer.is_clear(waited)) && !is_ours_open {
                 break;
             }
         }
-        self.shared.is_waiting.store(false, SeqCst);
+        self.shared.waiter.store(0, SeqCst);
         Ok(())
     }
 }
@@ -154,16 +161,22 @@ impl Drop for SectionServer {
 }
 
 impl Shared {
-    fn has_open_section(&self) -> bool {
-        guard::open_sections() > self.is_waiting.load(SeqCst).into()
+    fn limit(&self) -> Duration {
+        let waiter = Some(self.waiter.load(SeqCst)).filter(|&thread| thread != 0);
+        guard::longest_section_beside(waiter).unwrap_or_default()
     }
 
     fn serve(&self) {
-        let mut poll = Poll::default();
+        let (mut poll, mut wrong_tokens) = (Poll::default(), 0);
         while self.waker.reset() && self.socket.get().is_ok() && !self.is_stopping.load(SeqCst) {
             if let Some((token, _, sender)) = receive(&self.socket) {
-                if let Some(socket) = self.socket.get().ok().filter(|_| token == self.token) {
-                    let _ = socket.send_to(&message(&token, self.has_open_section()), sender);
+                if token != self.token {
+                    wrong_tokens = (wrong_tokens + 1) % WRONG_TOKENS;
+                    if wrong_tokens == 0 {
+                        std::thread::sleep(ROUND);
+                    }
+                } else if let Ok(socket) = self.socket.get() {
+                    let _ = socket.send_to(&message(&token, self.limit()), sender);
                 }
                 continue;
             }
@@ -179,7 +192,8 @@ impl Shared {
 struct Peer {
     token: Token,
     places: Vec<SocketAddr>,
-    is_open: Option<bool>,
+    /// Its last answer.
+    limit: Option<Duration>,
     silent_rounds: u32,
 }
 
@@ -190,15 +204,15 @@ impl Peer {
                 token: u128::from_str_radix(token, 16).ok()?.to_le_bytes(),
                 places: (places.split(',').map(|place| place.parse().ok()))
                     .collect::<Option<_>>()?,
-                is_open: None,
+                limit: None,
                 silent_rounds: 0,
             })
         });
         parsed.ok_or_else(|| Error::invalid("an address is not one that a section server gave"))
     }
 
-    fn is_clear(&self) -> bool {
-        self.is_open == Some(false) && self.silent_rounds < FRESH_ROUNDS
+    fn is_clear(&self, waited: Duration) -> bool {
+        self.limit.is_some_and(|limit| limit <= waited) && self.silent_rounds < FRESH_ROUNDS
     }
 }
 
@@ -206,9 +220,9 @@ impl Peer {
 fn ask(peers: &mut [Peer], sockets: &[Option<Unshared<UdpSocket>>; 2]) {
     let read_answers = |peers: &mut [Peer]| {
         for socket in sockets.iter().flatten() {
-            while let Some((token, is_open, _)) = receive(socket) {
+            while let Some((token, limit, _)) = receive(socket) {
                 if let Ok(index) = peers.binary_search_by_key(&token, |peer| peer.token) {
-                    (peers[index].is_open, peers[index].silent_rounds) = (Some(is_open), 0);
+                    (peers[index].limit, peers[index].silent_rounds) = (Some(limit), 0);
                 }
             }
         }
@@ -221,7 +235,7 @@ fn ask(peers: &mut [Peer], sockets: &[Option<Unshared<UdpSocket>>; 2]) {
                 .as_ref()
                 .map(Unshared::get)
             {
-                let _ = socket.send_to(&message(&peer.token, false), place);
+                let _ = socket.send_to(&message(&peer.token, Duration::ZERO), place);
             }
         }
         // Or the answers of a large job would overflow the socket.

@@ -5,7 +5,7 @@ file(GLOB sources CONFIGURE_DEPENDS ext/*.c)
 python_add_library(_native MODULE USE_SABI 3.10 WITH_SOABI ${sources})
 target_link_libraries(_native PRIVATE unhang::unhang ${CMAKE_DL_LIBS} -pthread)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-unused-parameter -fno-plt)
-# Python never unloads it. Saying so spares the library a hold on it for each callback.
+# Python never unloads it, and the library keeps its callbacks.
 target_link_options(_native PRIVATE LINKER:-z,nodelete)
 set_target_properties(_native PROPERTIES
   C_STANDARD 11

@@ -9,10 +9,9 @@ use std::sync::{Arc, Mutex};
 use super::last_error;
 use super::status::unhang_status;
 use crate::os::fork::PerProcess;
-use crate::os::loader::Hold;
 use crate::os::process::thread_id;
 use crate::os::python::Python;
-use crate::os::{at_exit, output};
+use crate::os::{at_exit, loader, output};
 use crate::registry::cancel_pool;
 use crate::registry::current::{self, PoolId, Work};
 use crate::sync::plain::lock;
@@ -22,7 +21,6 @@ use crate::{Error, Result, Status};
 #[derive(Clone)]
 pub(super) struct Function<F> {
     pointer: F,
-    _library: Option<Hold>,
     python: Option<Python>,
 }
 
@@ -31,11 +29,10 @@ impl<F: Copy> Function<F> {
     pub(super) fn new(pointer: F) -> Self {
         const { assert!(size_of::<F>() == size_of::<usize>()) };
         // SAFETY: the sizes are equal, and any bits are a `usize`.
-        let library = Hold::on(unsafe { std::mem::transmute_copy(&pointer) });
+        let is_in_a_library = loader::keep_loaded(unsafe { std::mem::transmute_copy(&pointer) });
         Self {
             pointer,
-            python: library.is_none().then(Python::running).flatten(),
-            _library: library,
+            python: (!is_in_a_library).then(Python::running).flatten(),
         }
     }
 

@@ -223,13 +223,11 @@ unsafe fn write_cause(cause: *mut unhang_cause, outcome: &Outcome) -> Result<()>
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_guard_disarm(guard: *mut unhang_guard) -> unhang_status {
     // SAFETY: a live handle or NULL.
-    let status = call(|| match unsafe { optional(guard) } {
+    call(|| match unsafe { optional(guard) } {
         Some(guard) => guard.disarm(),
         None => {
             guard::disarm();
             Ok(())
         }
-    });
-    crate::os::loader::unload_unused();
-    status
+    })
 }

@@ -67,13 +67,6 @@ pub(super) fn into_handle<T>(value: T) -> *mut T {
 
 /// The body of a `_free` function, for a pointer from [`into_handle`].
 pub(super) unsafe fn free<T>(pointer: *mut T) {
-    // SAFETY: the same rule.
-    unsafe { free_often(pointer) };
-    crate::os::loader::unload_unused();
-}
-
-/// As [`free`], for a handle that comes and goes too often to let go of its library each time.
-pub(super) unsafe fn free_often<T>(pointer: *mut T) {
     super::boundary::call(|| {
         // SAFETY: the module's rule, and the caller gives the handle up.
         drop((!pointer.is_null()).then(|| unsafe { Box::from_raw(pointer) }));

@@ -127,7 +127,7 @@ pub unsafe extern "C" fn unhang_job_cancel(job: *mut unhang_job) -> unhang_statu
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_job_free(job: *mut unhang_job) {
     // SAFETY: NULL or a handle that the caller gives up.
-    unsafe { pointers::free_often(job) }
+    unsafe { pointers::free(job) }
 }
 
 /// Refuses new jobs and maps. Submitted jobs and live maps go on, and then the threads end.

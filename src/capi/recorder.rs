@@ -124,5 +124,5 @@ pub unsafe extern "C" fn unhang_recorder_doubt(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_recorder_free(recorder: *mut unhang_recorder) {
     // SAFETY: a handle from `unhang_recorder_new`, or NULL.
-    unsafe { pointers::free_often(recorder) }
+    unsafe { pointers::free(recorder) }
 }

@@ -44,6 +44,7 @@ pub unsafe extern "C" fn unhang_section_server_address(
 }
 
 /// Waits until no section is open at those addresses, nor on any rank of the active guard.
+/// A collective one does not count, nor one whose limit has passed since the failure.
 ///
 /// Call it from `on_failure`, on the rank that failed: that hook's section holds this job's exit
 /// meanwhile, and its limit bounds the wait. A server that is silent for 2 s is not waited for.

@@ -2,15 +2,12 @@
 //! and so that it outlasts each of them.
 
 use std::cell::Cell;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use super::boundary::call;
 use super::pointers;
 use super::status::unhang_status;
-use crate::os::fork::PerProcess;
-use crate::os::loader::{Hold, WeakHold};
-use crate::sync::plain::lock;
+use crate::os::loader;
 use crate::{Error, Status, guard};
 
 /// A `std::terminate_handler`.
@@ -28,7 +25,8 @@ struct Runtime {
     identity: AtomicUsize,
     /// The handler that ours replaced. It is atomic so that a forked child keeps it.
     earlier: AtomicUsize,
-    reporters: PerProcess<Mutex<Vec<(unsafe extern "C" fn(), WeakHold)>>>,
+    /// The latest `report`, or 0.
+    report: AtomicUsize,
 }
 
 /// A handler takes no argument, so each runtime needs another function.
@@ -50,7 +48,7 @@ static RUNTIMES: [Runtime; 8] = [const {
     Runtime {
         identity: AtomicUsize::new(0),
         earlier: AtomicUsize::new(0),
-        reporters: PerProcess::new(),
+        report: AtomicUsize::new(0),
     }
 }; 8];
 
@@ -59,8 +57,8 @@ thread_local!(static IS_TERMINATING: Cell<bool> = const { Cell::new(false) });
 /// Makes `std::terminate` take the active guard's failure path. `unhang.hpp` calls it for each guard.
 ///
 /// `report` runs first, on the terminating thread, to fail the guard with the current exception's
-/// text. It is left out once its library has no callback with us. A rank that only followed then
-/// exits with its status, and any other goes on to the handler that the program had before.
+/// text. Its library stays loaded. A rank that only followed then exits with its status, and any
+/// other goes on to the handler that the program had before.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_catch_terminate(
     set_terminate: unhang_set_terminate_fn,
@@ -78,12 +76,8 @@ pub unsafe extern "C" fn unhang_catch_terminate(
                 "the process has too many copies of the C++ runtime",
             ))?;
         let runtime = &RUNTIMES[index];
-        if let Some(hold) = Hold::on(report as usize) {
-            let mut reporters = lock(runtime.reporters.get());
-            reporters.retain(|(other, library)| {
-                *other as usize != report as usize && library.is_alive()
-            });
-            reporters.push((report, hold.downgrade()));
+        if loader::keep_loaded(report as usize) {
+            runtime.report.store(report as usize, SeqCst);
         }
         // SAFETY: the caller gave `std::set_terminate`, and the library is never unloaded.
         let earlier = unsafe { set_terminate(Some(HANDLERS[index])) }.map_or(0, |it| it as usize);
@@ -111,11 +105,11 @@ extern "C" fn handler<const INDEX: usize>() {
 }
 
 fn fail_the_guard(runtime: &Runtime) {
-    let reporter = (lock(runtime.reporters.get()).iter().rev())
-        .find_map(|(report, library)| Some((*report, library.upgrade()?)));
-    match reporter {
-        // SAFETY: the caller gave this function, and the hold keeps it loaded.
-        Some((report, _hold)) => unsafe { report() },
+    // SAFETY: it is 0, or a function that the caller gave.
+    let report: unhang_terminate_fn = unsafe { std::mem::transmute(runtime.report.load(SeqCst)) };
+    match report.filter(|_| guard::is_active()) {
+        // SAFETY: its library is kept loaded.
+        Some(report) => unsafe { report() },
         None => drop(guard::fail("std::terminate was called")),
     }
     let Some(outcome) = guard::outcome() else {

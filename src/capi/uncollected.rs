@@ -5,7 +5,7 @@ use std::ffi::c_char;
 use super::boundary::call;
 use super::pointers::{self, handle};
 use super::status::unhang_status;
-use crate::registry::Uncollected;
+use crate::registry::uncollected::{Uncollected, print_uncollected};
 
 /// An object's first failure, which is printed on stderr unless somebody collects it.
 ///
@@ -53,4 +53,15 @@ pub unsafe extern "C" fn unhang_uncollected_collect(
 pub unsafe extern "C" fn unhang_uncollected_free(uncollected: *mut unhang_uncollected) {
     // SAFETY: NULL or a handle that the caller gives up.
     unsafe { pointers::free(uncollected) }
+}
+
+/// Prints every failure that nobody has collected, as `exit` would. Call it before `_exit` or `exec`.
+///
+/// None is printed again. It waits at most a second for stderr, and is not for a signal handler.
+#[unsafe(no_mangle)]
+pub extern "C" fn unhang_print_uncollected() {
+    call(|| {
+        print_uncollected();
+        Ok(())
+    });
 }

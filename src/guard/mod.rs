@@ -29,7 +29,7 @@ pub use api::{
     Guard, Protection, Section, Step, check, disarm, fail, has_finished, is_active, outcome,
     protect, raise, set_label, step, watch_signals,
 };
-pub(crate) use api::{is_held_by_another_rank, leave_group, open_sections};
+pub(crate) use api::{failing_since, is_held_by_another_rank, leave_group, longest_section_beside};
 pub use config::{Failure, Hook, OnDeadline, Options, Probe, Rendezvous, is_disabled};
 pub(crate) use config::{Group, HookKind, Sample, interfaces};
 pub use policy::Outcome;

@@ -1,23 +1,19 @@
-//! Keeps a shared library loaded while we may still call its code.
+//! Keeps a shared library loaded once we may call its code.
 //!
-//! A hold counts as one more `dlopen`, so the program's own `dlclose` succeeds and takes effect
-//! later. Dropping a hold never unloads: that runs the library's destructors, so it is left to
-//! [`unload_unused`], on one of the program's threads.
+//! It counts as one more `dlopen`, so the program's own `dlclose` succeeds and unloads nothing. We
+//! never let go, as the call that frees a library's last callback may come from that very library.
 
 use std::cell::Cell;
-use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::ffi::{CStr, OsStr, c_char};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::fork::PerProcess;
-use super::thread;
 
 const RTLD_DL_LINKMAP: i32 = 2;
-const DT_FLAGS_1: usize = 0x6fff_fffb;
-const DF_1_NODELETE: usize = 8;
 
 /// The public start of `struct link_map`.
 #[repr(C)]
@@ -27,86 +23,28 @@ struct LinkMap {
     dynamic: *const [usize; 2],
 }
 
-struct Library {
-    /// Addresses that are known to lie in it.
-    span: Range<usize>,
-    /// From `dlopen`. The program itself, and a library that is never unloaded, need none.
-    handle: Option<usize>,
-}
-
-static LIBRARIES: PerProcess<Mutex<Vec<Arc<Library>>>> = PerProcess::new();
-
-fn libraries() -> MutexGuard<'static, Vec<Arc<Library>>> {
-    LIBRARIES
-        .get()
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
+/// For each library that is kept, the addresses that are known to lie in it.
+fn kept() -> MutexGuard<'static, Vec<Range<usize>>> {
+    static KEPT: PerProcess<Mutex<Vec<Range<usize>>>> = PerProcess::new();
+    KEPT.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 thread_local! {
-    /// Spares the lock for code that can never be unloaded, which is most.
-    static LAST_PERMANENT: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+    /// Spares most calls the lock.
+    static LAST_KEPT: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
 }
 
-/// Keeps some code loaded.
-#[derive(Clone)]
-pub struct Hold(Option<Arc<Library>>);
-
-/// Gives a [`Hold`] again for as long as the library has not been let go.
-pub struct WeakHold(Option<Weak<Library>>);
-
-impl Hold {
-    /// None if `address` is in no library, as code that was made at run time is.
-    pub fn on(address: usize) -> Option<Self> {
-        let (start, end) = LAST_PERMANENT.get();
-        if (start..end).contains(&address) {
-            return Some(Self(None));
-        }
-        let has_it = |library: &&Arc<Library>| library.span.contains(&address);
-        let known = libraries().iter().find(has_it).cloned();
-        // Not under our lock, as a library's constructor calls us under the loader's.
-        let library = known.or_else(|| {
-            let opened = Arc::new(Library::open(address)?);
-            libraries().push(Arc::clone(&opened));
-            Some(opened)
-        })?;
-        if library.handle.is_none() {
-            LAST_PERMANENT.set((library.span.start, library.span.end));
-        }
-        Some(Self(library.handle.map(|_| library.clone())))
+/// False if `address` is in no library, as code that was made at run time is.
+pub fn keep_loaded(address: usize) -> bool {
+    let (start, end) = LAST_KEPT.get();
+    if (start..end).contains(&address) {
+        return true;
     }
-
-    pub fn downgrade(&self) -> WeakHold {
-        WeakHold(self.0.as_ref().map(Arc::downgrade))
-    }
-}
-
-impl WeakHold {
-    pub fn is_alive(&self) -> bool {
-        self.0.as_ref().is_none_or(|it| it.strong_count() > 0)
-    }
-
-    pub fn upgrade(&self) -> Option<Hold> {
-        match &self.0 {
-            Some(library) => library.upgrade().map(|library| Hold(Some(library))),
-            None => Some(Hold(None)),
-        }
-    }
-}
-
-/// Lets go of the libraries that nothing holds. On a thread of ours it does nothing.
-pub fn unload_unused() {
-    if thread::is_ours() {
-        return;
-    }
-    // Never waits: a signal handler that calls `exit` may have interrupted the lock's owner.
-    let Ok(mut libraries) = LIBRARIES.get().try_lock() else {
-        return;
-    };
-    let is_unused = |it: &mut Arc<Library>| it.handle.is_some() && Arc::strong_count(it) == 1;
-    let unused: Vec<_> = libraries.extract_if(.., is_unused).collect();
-    drop(libraries);
-    drop(unused);
+    let known = kept().iter().find(|it| it.contains(&address)).cloned();
+    // Not under our lock, as a library's constructor calls us under the loader's.
+    let span = known.or_else(|| open(address).inspect(|span| kept().push(span.clone())));
+    span.inspect(|span| LAST_KEPT.set((span.start, span.end)))
+        .is_some()
 }
 
 /// The file that this library was loaded from. Empty if it is part of the program.
@@ -132,39 +70,14 @@ fn locate(address: usize) -> Option<(usize, *const LinkMap)> {
     }
 }
 
-impl Library {
-    fn open(address: usize) -> Option<Self> {
-        let (start, map) = locate(address)?;
-        // SAFETY: the caller has just been given code from this object, so it is loaded.
-        let map = unsafe { &*map };
-        // SAFETY: as above, and the name is a C string.
-        let handle = (!is_permanent(map))
-            .then(|| unsafe { libc::dlopen(map.name, libc::RTLD_LAZY | libc::RTLD_NOLOAD) });
-        Some(Self {
-            span: start..(map.dynamic as usize).max(address + 1),
-            handle: handle.map(|handle| handle as usize),
-        })
-    }
-}
-
-fn is_permanent(map: &LinkMap) -> bool {
-    // SAFETY: the name is a C string, empty for the program. The dynamic section ends with a zero.
+fn open(address: usize) -> Option<Range<usize>> {
+    let (start, map) = locate(address)?;
+    // SAFETY: the caller has just been given code from this object, so it is loaded. Its name is a
+    // C string, empty for the program.
     unsafe {
-        *map.name == 0
-            || (0..)
-                .map(|index| *map.dynamic.add(index))
-                .take_while(|&[tag, _]| tag != 0)
-                .any(|[tag, flags]| tag == DT_FLAGS_1 && flags & DF_1_NODELETE != 0)
-    }
-}
-
-impl Drop for Library {
-    fn drop(&mut self) {
-        // A library that first called us from its destructors has gone in spite of the hold.
-        let loaded = locate(self.span.start).map(|(_, map)| map as usize);
-        if let Some(handle) = self.handle.filter(|&handle| loaded == Some(handle)) {
-            // SAFETY: the handle is from `dlopen`, and this is its one `dlclose`.
-            unsafe { libc::dlclose(handle as *mut c_void) };
+        if *(*map).name != 0 {
+            libc::dlopen((*map).name, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         }
+        Some(start..((*map).dynamic as usize).max(address + 1))
     }
 }

@@ -6,7 +6,6 @@
 use std::cell::UnsafeCell;
 use std::io;
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::ops::Deref;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -171,14 +170,6 @@ impl<T> Unshared<T> {
     /// Its number, for `poll` alone.
     pub fn number(&self) -> RawFd {
         self.identity.fd
-    }
-}
-
-impl<T> Deref for Unshared<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.owner
     }
 }
 

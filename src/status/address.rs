@@ -101,18 +101,33 @@ impl Address {
     pub fn all() -> io::Result<BTreeSet<Self>> {
         Ok(names(PREFIX)?
             .iter()
-            .filter_map(|it| Self::parse(it))
+            .filter_map(|(name, _)| Self::parse(name))
             .collect())
+    }
+
+    /// Those of the sockets that are listed under it. A name with a newline can add a false one.
+    pub fn inodes(self) -> Vec<u64> {
+        let all = names(PREFIX).into_iter().flatten();
+        all.filter_map(|(name, inode)| (Self::parse(&name) == Some(self)).then_some(inode))
+            .collect()
     }
 }
 
-/// What follows `prefix` in the names of this network namespace's abstract sockets.
-fn names(prefix: &str) -> io::Result<BTreeSet<String>> {
+/// What follows `prefix` in the names of this network namespace's listeners, each with its inode.
+fn names(prefix: &str) -> io::Result<BTreeSet<(String, u64)>> {
+    const LISTENING: &str = "00010000";
     let table = std::fs::read("/proc/thread-self/net/unix")?;
-    let table = String::from_utf8_lossy(&table);
-    let names = table.lines().filter_map(|line| line.rsplit(' ').next());
-    let rests = names.filter_map(|name| name.strip_prefix('@')?.strip_prefix(prefix));
-    Ok(rests.map(str::to_owned).collect())
+    let parse = |line: &str| match line.split_ascii_whitespace().collect::<Vec<_>>()[..] {
+        [_, _, _, LISTENING, _, _, inode, name] => {
+            let rest = name.strip_prefix('@')?.strip_prefix(prefix)?;
+            Some((rest.to_owned(), inode.parse().ok()?))
+        }
+        _ => None,
+    };
+    Ok(String::from_utf8_lossy(&table)
+        .lines()
+        .filter_map(parse)
+        .collect())
 }
 
 /// A new name for this process, as some rank's worker.
@@ -123,7 +138,7 @@ pub fn for_worker() -> io::Result<SockAddr> {
 
 /// All workers' sockets, each with the process id that it claims.
 pub fn of_workers() -> Vec<(u32, SockAddr)> {
-    let parse = |name: String| {
+    let parse = |(name, _): (String, u64)| {
         let address = SockAddr::unix(format!("\0{WORKER_PREFIX}{name}")).ok()?;
         Some((name.split_once('/')?.0.parse().ok()?, address))
     };

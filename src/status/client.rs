@@ -45,7 +45,10 @@ impl Process {
             // Earlier calls have filled the backlog of a process that is stopped.
             Err(why) if why.kind() == ErrorKind::WouldBlock => {
                 let is_theirs = processes::user(address.pid) == Some(address.user);
-                Some((is_theirs && processes::has_guard(address.pid)).then_some(address.pid)?)
+                let inodes = address.inodes();
+                let has_it = |&inode: &u64| processes::has_socket(address.pid, inode);
+                let is_its = !inodes.is_empty() && inodes.iter().all(has_it);
+                Some((is_theirs && is_its).then_some(address.pid)?)
             }
             Err(_) => return None,
         };
@@ -97,5 +100,41 @@ impl Call {
             }
         }
         protocol::decode(&bytes).ok_or(ErrorKind::UnexpectedEof.into())
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    #[cfg_attr(miri, ignore = "it starts a process")]
+    fn a_full_backlog_is_believed_only_of_the_process_that_has_the_socket() {
+        let mut other = Command::new("sh")
+            .args(["-c", "printf unhang-guard >/proc/$$/comm; echo; read line"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        other.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+        for (pid, is_believed) in [(other.id(), false), (std::process::id(), true)] {
+            let mut address = Address::new(Identity {
+                rank: 0,
+                world_size: 1,
+                launch: 0,
+                run: 0,
+            });
+            address.pid = pid;
+            let listener = Socket::new(Domain::UNIX, Type::STREAM, None).unwrap();
+            listener
+                .bind(&address.to_socket_address().unwrap())
+                .unwrap();
+            listener.listen(0).unwrap();
+            let _waiting: Vec<_> = std::iter::from_fn(|| connect(address).ok()).collect();
+            assert_eq!(Process::at(address).is_some(), is_believed);
+        }
+        other.wait().unwrap();
     }
 }

@@ -22,6 +22,8 @@ const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
 /// With no room for more, a client gets only this long to ask, or to read.
 const PATIENCE_IN_A_CROWD: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_ACCEPTING: Duration = Duration::from_millis(5);
+/// Short enough that a backlog full of them is gone within a second.
+const PAUSE_AFTER_STRANGERS: Duration = Duration::from_millis(25);
 const PAUSE_AFTER_TROUBLE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,10 +117,11 @@ impl Listener {
         else {
             return;
         };
-        self.paused_until = Some(now + PAUSE_AFTER_ACCEPTING);
+        self.paused_until = Some(now + PAUSE_AFTER_STRANGERS);
         for _ in self.clients.len()..CLIENT_LIMIT {
             match accept(listener) {
                 Ok(socket) if may_ask(&socket) => {
+                    self.paused_until = Some(now + PAUSE_AFTER_ACCEPTING);
                     self.accepted += 1;
                     self.clients.push(Client {
                         id: ClientId(self.accepted),

@@ -107,6 +107,13 @@ pub fn has_guard(pid: u32) -> bool {
     threads.any(|it| fs::read(it.path().join("comm")).is_ok_and(|name| name == b"unhang-guard\n"))
 }
 
+pub fn has_socket(pid: u32, inode: u64) -> bool {
+    let name = std::path::PathBuf::from(format!("socket:[{inode}]"));
+    let open = fs::read_dir(format!("/proc/{pid}/fd"));
+    let mut open = open.into_iter().flatten().flatten();
+    open.any(|it| fs::read_link(it.path()).is_ok_and(|target| target == name))
+}
+
 /// Whether its abstract sockets are known to be out of this process's reach.
 pub fn is_in_another_network(pid: u32) -> bool {
     let namespace = |path: &str| fs::metadata(path).ok().map(|found| found.ino());

@@ -65,6 +65,20 @@ ENTRY(fill_a_queue) {
   unhang_consumer_clone(queue.consumer.native(), static_cast<unhang_consumer**>(data));
 }
 
+ENTRY(only_ask) { static_cast<void>(unhang::cancelled()); }
+
+ENTRY(keep_a_pool) {
+  static Loud destroyed_last;
+  static unhang::Pool pool(1);
+  pool.submit([] { return 0; }).get();
+}
+
+ENTRY(keep_a_queue) {
+  static Loud destroyed_last;
+  static auto queue = unhang::make_queue<std::unique_ptr<Loud> >();
+  static_cast<void>(queue.producer.put(std::make_unique<Loud>()));
+}
+
 ENTRY(leave_an_error) {
   unhang_set_error_detail("why", "test", new Loud, [](void* it) { delete static_cast<Loud*>(it); });
 }

@@ -1,4 +1,4 @@
-"""Libraries with hidden symbols share one guard, and may be unloaded whatever they leave behind."""
+"""Libraries with hidden symbols share one guard, and may be closed whatever they leave behind."""
 
 import re
 import shutil
@@ -45,11 +45,11 @@ def play(built, steps):
     ("steps", "said"),
     [
         ("a:run_well b:run_well a:run_well", "clean clean clean"),
-        ("a:run_well a:close a:check", "clean unloaded"),
+        ("a:run_well a:close a:check", "clean loaded"),
         ("a:run_well b:run_well b:close a:close", "clean clean"),
         ("a:run_well static:run_well static:close", "clean clean"),
         ("a:run_and_fail a:close", "abort"),
-        ("a:run_and_fail a:close a:check disarm a:check", "abort loaded unloaded"),
+        ("a:run_and_fail a:close a:check disarm a:check", "abort loaded loaded"),
     ],
 )
 def test_the_programs_terminate_handler_survives(built, steps, said):
@@ -78,15 +78,21 @@ def test_an_uncaught_exception_is_reported_once(built, steps, text):
     ("steps", "said"),
     [
         ("a:leave_a_guard_open a:close", "clean"),
-        ("a:run_and_fail a:close b:run_well a:check", "abort clean unloaded"),
+        ("a:run_and_fail a:close b:run_well a:check", "abort clean loaded"),
         ("pipe a:save_once_readable a:close write", "saved"),
-        ("a:fill_a_queue a:close a:check free a:check", "loaded released unloaded"),
+        ("a:fill_a_queue a:close a:check free a:check", "loaded released loaded"),
+        ("a:keep_a_pool a:close", "released"),
+        ("a:keep_a_queue a:close", "released released"),
         ("a:leave_an_error a:close clear", "released"),
     ],
 )
 def test_a_callback_outlasts_dlclose(built, steps, said):
     result = play(built, steps)
     assert (result.returncode, result.stdout.split()) == (0, said.split())
+
+
+def test_a_library_that_gave_no_callback_is_unloaded(built):
+    assert play(built, "a:only_ask a:close a:check").stdout == "unloaded\n"
 
 
 def test_a_jobs_exception_reaches_a_producer_in_another_library(built):

@@ -1,9 +1,12 @@
 """An error that nobody collects is printed once. One that follows a stop never is."""
 
 import re
+import sys
 
 import pytest
 from flow_support import run_script
+
+from support import run
 
 PRELUDE = """
 import atexit, ctypes, gc, itertools, os, threading, time, unhang, unhang.compat
@@ -126,3 +129,37 @@ finally:
     threading.Event().wait()
 """
     assert "OSError: disk full" in run_script(PRELUDE + script, status=1).stderr
+
+
+FORK = """
+import multiprocessing
+def rank():
+    global it
+    it = failed(unhang.prefetch(one_then_fail()))
+child = multiprocessing.get_context("fork").Process(target=rank)
+child.start()
+child.join()
+"""
+FAILED_CLEAN = """
+it = failed_queue()
+unhang.guard(clean=lambda: 1 / 0).__enter__()
+"""
+
+
+@pytest.mark.parametrize(
+    ("is_run", "ending", "status"),
+    [
+        (True, "it = failed_queue(); os._exit(0)", 0),
+        (True, "it = failed_queue(); os._exit(3)", 3),
+        (True, "it = failed_queue(); os.execvp('true', ['true'])", 0),
+        (True, FORK, 0),
+        (False, FORK, 0),
+        (False, FAILED_CLEAN, 1),
+    ],
+    ids=["_exit(0)", "_exit(3)", "exec", "fork under run", "fork", "failed clean"],
+)
+def test_it_is_printed_once_when_no_exit_handler_runs(is_run, ending, status, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(PRELUDE + ending)
+    result = run([sys.executable, *(["-m", "unhang", "run"] if is_run else []), script])
+    assert (result.returncode, result.stderr.count("nobody collected")) == (status, 1)

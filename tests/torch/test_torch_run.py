@@ -238,6 +238,26 @@ def test_a_rank_leaves_its_group_before_the_destroy_and_a_new_group_starts_afres
     assert re.search(r"uneven input: rank 0", ended[1].err)
 
 
+def test_a_group_destroyed_in_an_except_leaves_no_stale_count_of_the_others(tmp_path):
+    source = """
+        from unhang.torch._guard.counts import remembered
+        dist.init_process_group("gloo")
+        part = dist.new_group()
+        for group in (None, part, part):
+            dist.all_reduce(torch.ones(1), group=group)
+        try:
+            raise OSError("it recovers")
+        except OSError:
+            dist.destroy_process_group(part)
+        print(*remembered.values())
+        dist.destroy_process_group()
+        print(*remembered.values())
+    """
+    with Job(tmp_path, IMPORTS, source) as job:
+        [ended] = job.start_ranks(1, *UNHANG_RUN, **by_hand()).wait()
+    assert (ended.status, ended.out.split()) == (0, ["2"])
+
+
 def test_a_hugging_face_trainer(tmp_path):
     if not (find_spec("transformers") and find_spec("accelerate")):
         pytest.skip("transformers and accelerate are not installed")

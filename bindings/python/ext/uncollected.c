@@ -55,6 +55,13 @@ static PyType_Spec spec = {
                              {0}},
 };
 
+static PyObject* print_uncollected(PyObject* module, PyObject* unused) {
+  unhang_print_uncollected();
+  Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {{"print_uncollected", print_uncollected, METH_NOARGS, NULL}, {0}};
+
 int unhang_py_add_uncollected(PyObject* module) {
-  return unhang_py_add_type(module, &spec) ? 0 : -1;
+  return unhang_py_add_type(module, &spec) ? PyModule_AddFunctions(module, functions) : -1;
 }

@@ -127,6 +127,22 @@ def _wait_beside_threads() -> None:
 
 def _finish_jobs_first() -> None:
     _finish_jobs_unless_interrupted(_wait_beside_threads)
+    if _is_forked_by_multiprocessing() and not _other_threads_go_on():
+        _native.print_uncollected()
+
+
+def _is_forked_by_multiprocessing() -> bool:
+    """Such a child leaves by `os._exit`, straight after step 1."""
+    module = sys.modules.get("multiprocessing")
+    # Another thread may be in the middle of importing it.
+    if module is None or not hasattr(module, "parent_process") or not module.parent_process():
+        return False
+    return bool(module.get_start_method(allow_none=True) != "spawn")
+
+
+def _ask_for_step_1() -> None:
+    if "multiprocessing" in sys.modules:
+        finish_jobs_with_threads(getattr(sys.modules.get("threading"), "_threading_atexits", []))
 
 
 def _finish_jobs() -> None:
@@ -181,6 +197,7 @@ def _start_afresh() -> None:
     global _has_begun, _was_interrupted, _stopping_thread, _last_call
     _has_begun = _was_interrupted = False
     _stopping_thread, _last_call = None, _NEVER
+    _ask_for_step_1()
 
 
 class _Handler:
@@ -203,3 +220,5 @@ class _Handler:
 
 atexit.register(_Handler())
 os.register_at_fork(after_in_child=_start_afresh)
+if _is_forked_by_multiprocessing():
+    _ask_for_step_1()

@@ -96,8 +96,16 @@ pub fn has_finished(rank: u32) -> bool {
     active::get().is_some_and(|runtime| runtime.read().policy().replica().finished().contains(rank))
 }
 
-pub fn open_sections() -> usize {
-    active::get().map_or(0, |runtime| runtime.read().policy().section_count())
+/// The longest limit among the open sections that need no other rank, leaving out this thread's.
+pub fn longest_section_beside(thread: Option<i64>) -> Option<std::time::Duration> {
+    active::get()?
+        .read()
+        .policy()
+        .longest_section_beside(thread)
+}
+
+pub fn failing_since() -> Option<std::time::Instant> {
+    active::get()?.read().policy().failing_since()
 }
 
 /// Whether the job has failed, and another rank still holds the exit.

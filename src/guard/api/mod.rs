@@ -13,6 +13,8 @@ pub use current::{
     Step, check, disarm, fail, has_finished, is_active, outcome, raise, set_label, step,
     watch_signals,
 };
-pub(crate) use current::{is_held_by_another_rank, leave_group, open_sections};
+pub(crate) use current::{
+    failing_since, is_held_by_another_rank, leave_group, longest_section_beside,
+};
 pub use handle::Guard;
 pub use section::{Protection, Section, protect};

@@ -329,6 +329,19 @@ fn uneven_input_is_proved_only_by_the_groups_own_count() {
 }
 
 #[test]
+fn a_stale_count_for_a_group_that_was_left_proves_nothing() {
+    let mut job = Cluster::new(2);
+    for entered in [8, 3] {
+        let sample = job.set_counts(0, entered, 0);
+        job.send(0, Event::LeaveGroups(sample, None));
+    }
+    job.send(0, Event::Finish);
+    job.set_counts(1, 8, 8);
+    job.run(8.0);
+    assert_eq!(job.causes(), [None; 2]);
+}
+
+#[test]
 fn a_signal_that_reaches_a_rank_after_the_culprits_failure_still_counts() {
     for (culprit_got_it, status) in [(true, None), (false, Some(75))] {
         let mut job = Cluster::new(2);

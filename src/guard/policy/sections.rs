@@ -91,6 +91,16 @@ impl Sections {
         all.next_back().map(|&(_, _, limit, _)| limit)
     }
 
+    /// The longest limit among those that need no other rank, leaving out this thread's.
+    pub fn longest_beside(&self, thread: Option<i64>) -> Option<Duration> {
+        let all = self
+            .by_needs
+            .range(..=(Needs::Nothing, Duration::MAX, u64::MAX));
+        all.rev()
+            .find(|(.., id)| thread.is_none() || self.by_id[id].thread != thread)
+            .map(|&(_, limit, _)| limit)
+    }
+
     /// Whether one with such an id is open that is not this thread's.
     pub fn has_others_than(&self, thread: i64, ids: Range<u64>) -> bool {
         let mut open = self.by_id.range(ids);

@@ -1,5 +1,6 @@
 //! All that the guard knows, and the one function that changes it.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -65,6 +66,8 @@ struct Parts {
     sections: Sections,
     preemption: Preemption,
     monitoring: Monitoring,
+    /// A rank leaves a group once. What a probe says of it afterwards may be stale.
+    left_groups: BTreeSet<String>,
     carry: Carry,
     reprieve: Reprieve,
     term: SignalHold,
@@ -90,6 +93,7 @@ impl Policy {
             sections: Sections::default(),
             preemption: Preemption::default(),
             monitoring: Monitoring::new(now),
+            left_groups: BTreeSet::new(),
             carry: Carry::new(history.healthy_from),
             reprieve: history.reprieve,
             term: SignalHold::default(),
@@ -142,12 +146,14 @@ impl Policy {
             Event::Connect(rank, generation) => {
                 (self.rank, self.replicas) = (rank, Replicas::new(generation));
                 self.parts.preemption = Preemption::default();
+                self.parts.left_groups.clear();
                 self.parts.monitoring.expect_ranks(now);
             }
             Event::StartOver => {
                 self.replicas = Replicas::default();
                 self.parts.machine = Machine::default();
                 self.parts.preemption = Preemption::default();
+                self.parts.left_groups.clear();
                 self.parts.monitoring = Monitoring::new(now);
             }
             other => return other,
@@ -285,6 +291,15 @@ impl Policy {
         self.parts.sections.count()
     }
 
+    /// The longest limit among the sections that need no other rank, leaving out this thread's.
+    pub fn longest_section_beside(&self, thread: Option<i64>) -> Option<Duration> {
+        self.parts.sections.longest_beside(thread)
+    }
+
+    pub fn failing_since(&self) -> Option<Instant> {
+        self.parts.machine.failing_since()
+    }
+
     pub fn awaits_description(&self) -> bool {
         self.is_failing() && self.parts.announcer.awaits_description()
     }
@@ -363,8 +378,9 @@ impl Parts {
                 let groups = sample.groups.clone().into_iter();
                 self.monitoring
                     .take_sample(sample, context.readings.now, context);
-                let left =
-                    groups.filter(|group| name.as_ref().is_none_or(|name| *name == group.name));
+                let left = groups
+                    .filter(|group| name.as_ref().is_none_or(|name| *name == group.name))
+                    .filter(|group| self.left_groups.insert(group.name.clone()));
                 let departures = left.map(|group| Departure {
                     group: group.name,
                     entered: group.entered,

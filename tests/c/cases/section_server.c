@@ -1,5 +1,6 @@
 // The section server, asked from its own process. test_mpi.py has it between real groups of ranks.
 #include <string.h>
+#include <time.h>
 
 #include "harness.h"
 
@@ -20,6 +21,28 @@ TEST(a_section_server_that_is_idle_or_gone_is_not_waited_for) {
   CHECK_OK(unhang_section_server_wait(asker, NULL, 0));
   unhang_section_server_free(other);
   unhang_section_server_free(asker);
+}
+
+TEST(a_section_server_is_waited_for_until_the_limit_of_a_section_that_needs_no_other_rank) {
+  char own[256], busy[256];
+  unhang_guard* guard;
+  unhang_section *collective, *brief;
+  struct timespec before, after;
+  CHECK_OK(unhang_guard_new(NULL, &guard));
+  unhang_section_server *asker = start(own), *other = start(busy);
+  CHECK_OK(
+      unhang_protect(3600000, UNHANG_PROTECT_COLLECTIVE | UNHANG_PROTECT_BACKGROUND, &collective));
+  CHECK_OK(unhang_protect(1000, 0, &brief));
+  clock_gettime(CLOCK_MONOTONIC, &before);
+  CHECK_OK(unhang_section_server_wait(asker, (const char*[]){busy}, 1));
+  clock_gettime(CLOCK_MONOTONIC, &after);
+  CHECK(after.tv_sec > before.tv_sec);
+  unhang_section_free(brief);
+  unhang_section_free(collective);
+  unhang_section_server_free(other);
+  unhang_section_server_free(asker);
+  CHECK_OK(unhang_guard_finish(guard));
+  unhang_guard_free(guard);
 }
 
 TEST(a_section_server_names_bad_input) {

@@ -30,6 +30,7 @@ def flush() -> None:
 def exit_without_shutdown(status: int) -> NoReturn:
     """Ends the process, closing the files that the interpreter's shutdown would have closed."""
     flush()
+    _native.print_uncollected()
     gc.unfreeze()  # or the files that were open at a gc.freeze() would not be listed
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}

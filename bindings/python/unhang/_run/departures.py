@@ -1,4 +1,7 @@
-"""Says goodbye before `os._exit(0)` or an exec, as a rank that goes without a word is lost."""
+"""Says goodbye before `os._exit(0)` or an exec, as a rank that goes without a word is lost.
+
+Neither runs an exit handler, so the errors that nobody has collected are printed too.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from unhang import _native
 from unhang._guard.guard import leave_all
 from unhang._patches import table
 from unhang._patches.apply import wrap
@@ -19,18 +23,20 @@ class _SaysGoodbye:
 
     __name__: str
 
-    def __init__(self, is_success: Callable[..., bool], leave: Function) -> None:
+    def __init__(self, status_of: Callable[..., int | None], leave: Function) -> None:
         functools.update_wrapper(self, leave)
         self.__module__ = "os"  # where pickle will look for it
-        self._is_success, self._leave = is_success, leave
+        self._status_of, self._leave = status_of, leave
         if leave in os.supports_fd:
             os.supports_fd.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_success = False
+        status = None
         with contextlib.suppress(Exception):  # the real one has its own words for a bad argument
-            is_success = self._is_success(*args, **kwargs)
-        if is_success:
+            status = self._status_of(*args, **kwargs)
+        if status is not None:
+            _native.print_uncollected()
+        if status == 0:
             leave_all()
         return self._leave(*args, **kwargs)
 
@@ -38,18 +44,17 @@ class _SaysGoodbye:
         return self.__name__
 
 
-def _is_zero(status: Any) -> bool:
-    return bool(status.__index__() == 0)
+def _status_of_exit(status: Any) -> int:
+    return int(status.__index__())
 
 
-def _can_execute(path: Any, argv: Any, env: Any = None) -> bool:
-    """execvp tries each folder of PATH in turn, and most of those calls fail."""
-    return bool(argv[0]) and (
-        isinstance(path, int) or (os.path.isfile(path) and os.access(path, os.X_OK))
-    )
+def _status_of_exec(path: Any, argv: Any, env: Any = None) -> int | None:
+    """None if it will return: execvp tries each folder of PATH in turn, and most calls fail."""
+    can_execute = isinstance(path, int) or (os.path.isfile(path) and os.access(path, os.X_OK))
+    return 0 if argv[0] and can_execute else None
 
 
 def announce() -> None:
-    wrap(table.OS_EXIT, functools.partial(_SaysGoodbye, _is_zero))
+    wrap(table.OS_EXIT, functools.partial(_SaysGoodbye, _status_of_exit))
     for patch in (table.OS_EXECV, table.OS_EXECVE):
-        wrap(patch, functools.partial(_SaysGoodbye, _can_execute))
+        wrap(patch, functools.partial(_SaysGoodbye, _status_of_exec))

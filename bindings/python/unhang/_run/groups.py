@@ -133,7 +133,7 @@ def _never_blocking_an_error(real_destroy: Function) -> Function:
         else:
             from unhang.torch._guard import counts
 
-            counts.remember()
+            counts.remember(group)
             if group is None or group is c10d.GroupMember.WORLD:
                 destroy = _hiding_default_group(c10d._world, destroy)
             _pending = _Destroy(destroy, _pending)

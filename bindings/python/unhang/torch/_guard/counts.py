@@ -55,7 +55,7 @@ class _Seen:
 _seen: weakref.WeakKeyDictionary[Any, _Seen] = weakref.WeakKeyDictionary()
 _uses_of_name: collections.Counter[str] = collections.Counter()
 _calls = 0
-# What had been entered on each group when one was last destroyed with an error in flight.
+# What had been entered on the groups that were last destroyed with an error in flight.
 remembered: dict[str, int] = {}
 
 
@@ -130,13 +130,15 @@ def exact() -> Iterator[Count]:
             yield Count(group, names[0], found[0], others, found[1])
 
 
-def remember() -> None:
+def remember(group: Any) -> None:
     """An engine's error reaches the core only after the `finally` that destroys its group."""
     with contextlib.suppress(Exception), unless_destroying(patient=True) as is_free:
         if is_free:
             calls()
             remembered.clear()
-            remembered.update((count.name, count.entered) for count in exact())
+            is_default = group is None or group is dist.group.WORLD
+            ending = (count for count in exact() if is_default or count.group is group)
+            remembered.update((count.name, count.entered) for count in ending)
 
 
 def _recorded(group: Any, backends: list[Any], recorders: Recorders) -> tuple[int, Entries] | None:

@@ -46,6 +46,7 @@ def destroying() -> Iterator[None]:
 def leave(group: Any) -> None:
     """Tells the job that this rank makes no more collectives on a group, or with None on any."""
     with counts.groups_lock:
+        counts.remembered.clear()
         counts.calls()
         is_default = group is None or group is dist.group.WORLD
         is_group = isinstance(group, dist.ProcessGroup)
