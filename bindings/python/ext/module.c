@@ -6,15 +6,11 @@
 
 // Each returns 0, or -1 with an exception. They are weak, so a part is in the module exactly when
 // its file is in this folder.
-#define PARTS(X)                                                                             \
-  X(errors)                                                                                  \
-  X(callbacks)                                                                               \
-  X(status)                                                                                  \
-  X(uncollected)                                                                             \
-  X(child)                                                                                   \
-  X(gil)                                                                                     \
-  X(registry) X(queue) X(stream) X(pool) X(rank) X(progress) X(once) X(guard) X(guard_calls) \
-      X(feed)
+// clang-format off
+#define PARTS(X) \
+  X(errors) X(callbacks) X(status) X(uncollected) X(child) X(gil) X(registry) X(queue) \
+  X(stream) X(pool) X(rank) X(progress) X(once) X(guard) X(guard_calls) X(feed)
+// clang-format on
 #define DECLARE(part) __attribute__((weak)) int unhang_py_add_##part(PyObject* module);
 #define LIST(part) unhang_py_add_##part,
 PARTS(DECLARE)
