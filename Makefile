@@ -15,17 +15,17 @@ MAIN := build/env/main/bin
 PYTEST := -m pytest --quiet -p no:cacheprovider
 SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' '*.cpp' '*.hpp' ':!include')
 
-SIDE_BY_SIDE := --no-print-directory --jobs=2 --output-sync=target
+SIDE_BY_SIDE := --no-print-directory --jobs=3 --output-sync=target
 
 # These tests start PyTorch or the stand-in CUDA driver, and never cargo.
 WITH_TORCH := tests/torch tests/python/cuda tests/cpp/test_cuda_feed.py tests/project/test_samples.py
 
 .PHONY: test lint format header demo demo-torch bench soak fuzz dist gpu interfaces clean
-.PHONY: test-torch test-rest test-rust test-models test-other-pythons wheel environment tools
+.PHONY: test-torch test-rest test-rust test-models test-other-pythons test-tooling wheel environment tools
 
-# Two parts at a time, the longest first, as many tests spend their time waiting.
+# More parts at a time than two cores can run, the longest first, as many tests wait.
 test:
-	@echo "Each part prints when it ends. The whole takes over ten minutes on two cores."
+	@echo "Each part prints when it ends. The whole takes about twenty minutes on two cores."
 	@$(MAKE) $(SIDE_BY_SIDE) environment tools test-rust build/tools/bin/cbindgen
 	@$(MAKE) $(SIDE_BY_SIDE) $(addprefix --assume-old=,wheel environment tools) \
 	  test-rest test-torch test-other-pythons lint test-models
@@ -66,6 +66,11 @@ test-rust:
 	timeout 300 cargo test --locked --quiet
 
 test-models:
+	$(PYTHON) tests/rust/mutations/check.py --intact
+
+# The benchmarks at a tiny size, the installs from source, and that each loom model can fail.
+test-tooling: environment tools
+	$(MAIN)/python $(PYTEST) tests/project -m tooling
 	$(PYTHON) tests/rust/mutations/check.py
 
 wheel:
@@ -84,7 +89,7 @@ test-torch: environment tools
 
 test-rest: environment tools
 	scripts/environment.sh pythons
-	$(MAIN)/python $(PYTEST) tests $(addprefix --ignore=,$(WITH_TORCH))
+	$(MAIN)/python $(PYTEST) tests -m 'not tooling' $(addprefix --ignore=,$(WITH_TORCH))
 
 test-other-pythons: wheel
 	scripts/environment.sh oldest newest

@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, run_ok
 
 
+@pytest.mark.tooling
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("name", "work"),

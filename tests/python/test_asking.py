@@ -101,7 +101,8 @@ def test_an_answer_larger_than_a_sockets_buffer_waits_for_no_client(tmp_path):
         pid = job.start().processes[0].pid
         job.wait_for("ready")
         is_cut = lambda it: any("more threads are cut" in gap["summary"] for gap in it["gaps"])
-        assert len(ask.until(pid, is_cut)["groups"]) > 100
+        # How many stacks that takes depends on the paths in their native frames.
+        assert len(str(ask.until(pid, is_cut)["groups"])) > 256 << 10
         with connect(pid) as deaf:
             deaf.send(REQUEST)
             assert deaf.recv(6) == b"unhang"

@@ -23,10 +23,12 @@ def test_a_wheel_serves_python_and_cmake(tmp_path):
     use_a_wheel(wheel, tmp_path)
 
 
+@pytest.mark.tooling
 def test_an_sdist_installs(tmp_path):
     use_sources(build("--sdist", tmp_path, OUTSIDE), tmp_path)
 
 
+@pytest.mark.tooling
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_a_git_url_installs(tmp_path):
     commit = run_ok(["git", "-C", ROOT, "rev-parse", "HEAD"]).stdout.strip()

@@ -1,7 +1,7 @@
 """Runs the loom models, then shows that each one fails when the code is broken on purpose.
 
 NAME.patch in this folder breaks the code that the model `loom_NAME` checks. The patches are applied
-to a copy, one at a time.
+to a copy, one at a time. With --intact, only the models run.
 """
 
 import os
@@ -46,6 +46,8 @@ def main():
     patched = sorted(patch.stem for patch in HERE.glob("*.patch"))
     if not models or models != patched:
         sys.exit(f"each model needs a patch, and each patch a model: {set(models) ^ set(patched)}")
+    if "--intact" in sys.argv:
+        return print(f"{len(models)} loom models pass")
     for name in models:
         apply(HERE / f"{name}.patch")
         broken = cargo_test(f"loom_{name}")
