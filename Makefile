@@ -28,7 +28,7 @@ test:
 	@echo "Each part prints when it ends. The whole takes about twenty minutes on two cores."
 	@$(MAKE) $(SIDE_BY_SIDE) environment tools test-rust build/tools/bin/cbindgen
 	@$(MAKE) $(SIDE_BY_SIDE) $(addprefix --assume-old=,wheel environment tools) \
-	  test-rest test-torch test-other-pythons lint test-models
+	  test-rest test-torch lint test-models
 
 demo:
 	@scripts/setup.sh cmake mpi
@@ -91,6 +91,7 @@ test-rest: environment tools
 	scripts/environment.sh pythons
 	$(MAIN)/python $(PYTEST) tests -m 'not tooling' $(addprefix --ignore=,$(WITH_TORCH))
 
+# The oldest Python and torch, and the newest Python. With these, `make test` would pass twenty minutes.
 test-other-pythons: wheel
 	scripts/environment.sh oldest newest
 	build/env/oldest/bin/python $(PYTEST) tests/python --ignore=tests/python/cuda
