@@ -18,21 +18,19 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from faults import RANKS, START_LIMIT, end, job_environment
+from faults import START_LIMIT, end, launch, small_ddp
 from lines import emit
 
 CUT_OFF = 60.0
 # What a report has once it names rank 1.
 HANGS = {"a mismatch": "rank 1 called barrier", "an absent rank": "for rank 1"}
-RUN = ["-m", "unhang", "run"]
+RUN = ["-m", "unhang", "run", __file__]
 
 
 def make_step():
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
-    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
-    batch = torch.ones(64, 256)
+    model, optimizer, batch = small_ddp()
 
     def step():
         optimizer.zero_grad()
@@ -86,24 +84,16 @@ def microseconds(function, times):
     return (time.perf_counter() - start) / times * 1e6
 
 
-def launch(prefix, *arguments, env=None, **streams):
-    environment = os.environ | job_environment() | {"WORLD_SIZE": str(RANKS)} | (env or {})
-    command = [sys.executable, *prefix, __file__, *map(str, arguments)]
-    return [
-        subprocess.Popen(command, env=environment | {"RANK": str(rank)}, **streams)
-        for rank in range(RANKS)
-    ]
-
-
 def hang_to_culprit(hang, subject):
     """The seconds, or None if the job was cut off. A stock job's dump counts as naming it."""
     with tempfile.TemporaryDirectory() as name, open(Path(name, "log"), "w") as log:
         folder = Path(name)
-        prefix, env = RUN, {}
+        program, env = RUN, {}
         if subject == "stock":
-            prefix = []
+            program = [__file__]
             env = {"TORCH_FR_DUMP_ON_TIMEOUT": "1", "TORCH_FR_DUMP_TEMP_FILE": f"{name}/dump"}
-        ranks = launch(prefix, "--hanging-rank", hang, name, env=env, stdout=log, stderr=log)
+        arguments = "--hanging-rank", hang, name
+        ranks = launch("by hand", *arguments, program=program, env=env, stdout=log, stderr=log)
         try:
             limit = time.monotonic() + START_LIMIT
             while not (folder / "hang").exists():
@@ -131,7 +121,7 @@ def measure_hang(hang, subject, repeats):
 
 
 def measure_step(steps, rounds):
-    ranks = launch(RUN, "--timed-rank", steps, rounds, stdout=subprocess.PIPE)
+    ranks = launch("by hand", "--timed-rank", steps, rounds, program=RUN, stdout=subprocess.PIPE)
     try:
         found, shares = json.loads(ranks[0].communicate(timeout=START_LIMIT)[0].splitlines()[-1])
     finally:

@@ -77,12 +77,16 @@ def faulty_rank(fault, subject, folder):
             meet_fault(fault, folder)
 
 
+def small_ddp():
+    """The model, the optimizer and the batch of a timed step."""
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+    return model, torch.optim.SGD(model.parameters(), 1e-6), torch.ones(64, 256)
+
+
 def timed_rank(steps, rounds):
     """Guarded and stock rounds take turns, so that a drift of the machine favours neither."""
     rank = join_group()
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
-    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
-    batch = torch.ones(64, 256)
+    model, optimizer, batch = small_ddp()
 
     def train(after_step):
         dist.barrier()
@@ -120,9 +124,9 @@ def job_environment():
     return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **loopback}
 
 
-def launch(launcher, *arguments, **streams):
-    """Starts this file as the job's ranks, and returns the processes that it started."""
-    environment = os.environ | job_environment()
+def launch(launcher, *arguments, program=(__file__,), env=None, **streams):
+    """Starts `program` as the job's ranks, and returns the processes that it started."""
+    environment = os.environ | job_environment() | (env or {})
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={environment['MASTER_PORT']}"]
     mpirun = [open_mpi(), "--allow-run-as-root", "--oversubscribe", "-n", str(RANKS)]
@@ -132,7 +136,7 @@ def launch(launcher, *arguments, **streams):
         "mpirun": [*mpirun, sys.executable],
     }
     by_hand = [{"RANK": str(rank), "WORLD_SIZE": str(RANKS)} for rank in range(RANKS)]
-    command = [*commands[launcher], __file__, *arguments]
+    command = [*commands[launcher], *program, *map(str, arguments)]
     return [
         subprocess.Popen(command, env=environment | rank, stdin=subprocess.DEVNULL, **streams)
         for rank in (by_hand if launcher == "by hand" else [{}])
