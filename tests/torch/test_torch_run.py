@@ -68,10 +68,13 @@ def test_scripts_that_recover_remake_or_never_destroy_behave_as_they_did(tmp_pat
 
         start("second")
         print(total(), any(thread.name == "unhang-destroy" for thread in threading.enumerate()))
+        part = dist.new_group()
+        # Gloo fails a rank that is still connecting when its peer destroys the group.
+        meet("connected")
         try:
             raise MemoryError("caught")
         except MemoryError:
-            dist.destroy_process_group(dist.new_group())
+            dist.destroy_process_group(part)
         dist.destroy_process_group()
 
         start("third")
@@ -214,6 +217,7 @@ def test_a_rank_leaves_its_group_before_the_destroy_and_a_new_group_starts_afres
     source = """
         tensor = torch.ones(1)
         dist.init_process_group("gloo")
+        meet("connected")
         dist.destroy_process_group()
         store = f"file://{os.getcwd()}/store"
         dist.init_process_group("gloo", init_method=store, rank=RANK, world_size=2)
