@@ -21,7 +21,7 @@ SIDE_BY_SIDE := --no-print-directory --jobs=3 --output-sync=target
 WITH_TORCH := tests/torch tests/python/cuda tests/cpp/test_cuda_feed.py tests/project/test_samples.py
 
 .PHONY: test lint format header demo demo-torch bench soak fuzz dist gpu interfaces clean
-.PHONY: test-torch test-rest test-rust test-models test-other-pythons test-tooling wheel environment tools
+.PHONY: test-torch test-rest test-rust test-models test-other-pythons test-frameworks test-tooling wheel environment tools
 
 # More parts at a time than two cores can run, the longest first, as many tests wait.
 test:
@@ -89,7 +89,7 @@ test-torch: environment tools
 
 test-rest: environment tools
 	scripts/environment.sh pythons
-	$(MAIN)/python $(PYTEST) tests -m 'not tooling' $(addprefix --ignore=,$(WITH_TORCH))
+	$(MAIN)/python $(PYTEST) tests -m 'not tooling' $(addprefix --ignore=,$(WITH_TORCH) tests/frameworks)
 
 # The oldest Python and torch, and the newest Python. With these, `make test` would pass twenty minutes.
 test-other-pythons: wheel
@@ -97,6 +97,11 @@ test-other-pythons: wheel
 	build/env/oldest/bin/python $(PYTEST) tests/python --ignore=tests/python/cuda
 	build/env/oldest/bin/python $(PYTEST) tests/torch -m every_torch
 	build/env/newest/bin/python $(PYTEST) tests/python --ignore=tests/python/cuda
+
+# Lightning, Transformers, JAX and the other launchers and libraries that people train with.
+test-frameworks: tools
+	scripts/environment.sh frameworks
+	build/env/frameworks/bin/python $(PYTEST) tests/frameworks
 
 bench: environment
 	scripts/setup.sh mpi tbb moodycamel

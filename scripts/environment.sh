@@ -43,7 +43,7 @@ conda_python() {
 interpreter() {
   local minor
   case $1 in
-    main) "$python" -c 'import sys; print(sys.executable)' ;;
+    main | frameworks) "$python" -c 'import sys; print(sys.executable)' ;;
     oldest)
       installed_python 3.10 || conda_python python=3.10 oldest || {
         echo "environment: Python 3.10 is missing; put python3.10 or micromamba on PATH" >&2
@@ -81,7 +81,7 @@ for name in "$@"; do
   fi
   folder=build/env/$name requirements=tests/requirements/$name.txt
   if [[ ! -f $requirements ]]; then
-    echo "environment: '$name' is not one of wheel, main, oldest, newest, pythons" >&2
+    echo "environment: '$name' is not one of wheel, main, frameworks, oldest, newest, pythons" >&2
     exit 2
   fi
   install=("$uv" pip install --quiet --compile-bytecode --python "$folder/bin/python")
