@@ -76,7 +76,8 @@ pub fn listen(options: &NetworkOptions, rank: u32) -> Result<Bound> {
                         address == place
                     }
                 });
-                let is_on_loopback = place.is_unspecified() || place == Ipv4Addr::LOCALHOST;
+                let is_on_loopback =
+                    place == Ipv4Addr::LOCALHOST || (place.is_unspecified() && has_ipv4_loopback());
                 return Ok(Bound {
                     socket,
                     place: SocketAddr::new(place, port),
@@ -95,6 +96,11 @@ pub fn listen(options: &NetworkOptions, rank: u32) -> Result<Bound> {
         "cannot listen{}: {last_error}",
         range.unwrap_or_default()
     )))
+}
+
+/// A host with only IPv6 may lack it.
+fn has_ipv4_loopback() -> bool {
+    addresses(&[Ipv4Addr::LOCALHOST.to_string()]).is_ok()
 }
 
 pub fn bind(address: SocketAddr) -> io::Result<(Unshared<Socket>, u16)> {

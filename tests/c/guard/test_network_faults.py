@@ -1,76 +1,24 @@
 """Ranks on hosts of their own (network namespaces), and faults in the network between them."""
 
-import itertools
-import os
-import shutil
 import signal
 
 import pytest
 
 from asking import Asker, build_command, ranks_in
+from hosts import make_hosts
 from ranks import OK, all_do, assert_all_follow, assert_ends_well, assert_stay_alive, tell, without
-from support import run, run_ok, wait_until
+from support import run, wait_until
 
 SIZE = 4
-NAMES = itertools.count()
-
-
-class Hosts:
-    """Each host has a dead-end interface that is listed first, and one on a common bridge."""
-
-    def __init__(self):
-        self.tag = f"unhang-test-{os.getpid()}-{next(NAMES)}"
-        self.made = []
-
-    def ip(self, host, *commands):
-        for command in commands:
-            run_ok(["ip", "-n", f"{self.tag}-{host}", *command.split()])
-
-    def build(self, address):
-        for host in ["switch", *range(SIZE)]:
-            if run(["ip", "netns", "add", f"{self.tag}-{host}"]).returncode != 0:
-                pytest.skip("network namespaces cannot be made here")
-            self.made.append(f"{self.tag}-{host}")
-        self.ip("switch", "link add bridge0 up type bridge")
-        for host in range(SIZE):
-            self.ip(
-                host,
-                "link set lo up",
-                "link add dead0 up type veth peer name dead1",
-                "link set dead1 up",
-            )
-            self.ip(host, f"address add 192.0.2.{host + 1}/24 dev dead0")
-            far_end = f"peer name eth0 netns {self.tag}-{host}"
-            self.ip("switch", f"link add port{host} up master bridge0 type veth {far_end}")
-            self.ip(
-                host, f"address add {address.format(host + 1)} dev eth0 nodad", "link set eth0 up"
-            )
-
-    def on(self, host):
-        return {"prefix": ["ip", "netns", "exec", f"{self.tag}-{host}"]}
-
-    def unplug(self, host):
-        self.ip("switch", f"link set port{host} nomaster")
-
-    def plug(self, host):
-        self.ip("switch", f"link set port{host} master bridge0")
-
-    def connections(self, host):
-        listing = run_ok([*self.on(host)["prefix"], "ss", "-Htn", "state", "established"]).stdout
-        return {tuple(line.split()[2:4]) for line in listing.splitlines()}
 
 
 @pytest.fixture
 def hosts(request):
-    if not (shutil.which("ip") and shutil.which("ss")):
-        pytest.skip("iproute2 is not installed")
-    hosts = Hosts()
-    try:
-        hosts.build(getattr(request, "param", "198.51.100.{}/24"))
+    """Each host has a dead-end interface that is listed first, and one on a common bridge."""
+    with make_hosts(SIZE) as hosts:
+        hosts.add_dead_end("dead0", "192.0.2.{}/24")
+        hosts.add_network("eth0", getattr(request, "param", "198.51.100.{}/24"))
         yield hosts
-    finally:
-        for name in hosts.made:
-            run_ok(["ip", "netns", "delete", name])
 
 
 @pytest.mark.parametrize(
