@@ -23,6 +23,8 @@ cp -rsf "$PWD/bindings/python/unhang/." "$package"
 cp -rsf "$PWD/include/." "$package/include"
 cp -rsf "$PWD/bindings/cpp/." "$package/include"
 cp -rsf "$PWD/bindings/torch/." "$package/share/torch"
+# Python reads no .pth file on PYTHONPATH, but it does import this.
+ln -sf "$PWD/bindings/python/unhang.pth" "$out/sitecustomize.py"
 # A new file and not an overwritten one, so that processes which have it loaded go on.
 cp -u --remove-destination "${CARGO_TARGET_DIR:-target}/$profile/libunhang.so" "$package/lib/libunhang.so.0"
 

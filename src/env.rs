@@ -10,7 +10,7 @@ const PREFIX: &str = "UNHANG_";
 /// Each variable that the library reads, less the prefix.
 #[rustfmt::skip]
 const OURS: &[&str] = &[
-    "AGREE", "DEADLINE", "DEADLOCK", "DISABLE", "FAN_OUT", "FINISH_REPORT", "FINISH_TIMEOUT", "GRACE", "INTERFACE",
+    "AGREE", "AUTO", "DEADLINE", "DEADLOCK", "DISABLE", "FAN_OUT", "FINISH_REPORT", "FINISH_TIMEOUT", "GRACE", "INTERFACE",
     "JOB_ID", "JOIN", "NOTICE", "ON_DEADLINE", "PORTS", "PROGRESS", "PROGRESS_LOG_INTERVAL", "PROTECT",
     "RENDEZVOUS", "REPORT", "SECRET", "STALL_REPORT", "STALL_TIMEOUT", "STOP_SIGNALS", "UNREACHABLE",
 ];

@@ -13,5 +13,7 @@ set_target_properties(_native PROPERTIES
   INSTALL_RPATH "$ORIGIN/lib")
 
 install(TARGETS _native LIBRARY DESTINATION .)
+# Beside the package, where Python reads it at start-up.
+install(FILES unhang.pth DESTINATION "${SKBUILD_PLATLIB_DIR}")
 # unhang.torch.load_ops() compiles these against the user's own PyTorch.
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/bindings/torch/" DESTINATION share/torch)

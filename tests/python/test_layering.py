@@ -10,7 +10,8 @@ PACKAGE = Path(__file__).parents[2] / "bindings/python/unhang"
 # Lowest first. "" is every private module at the top that is not named here.
 LAYERS = [
     *["", "_flow", "_progress", "_guard", "_patches"],
-    *["__init__", "cuda", "compat", "torch", "lightning", "_run", "_doctor", "__main__"],
+    *["__init__", "cuda", "compat", "torch", "lightning", "transformers"],
+    *["_run", "_doctor", "__main__"],
 ]
 
 

@@ -39,6 +39,8 @@ __all__ = [
     "get_include",
     "get_library",
     "guard",
+    "guarded",
+    "install",
     "label",
     "once",
     "prefetch",
@@ -62,6 +64,7 @@ if TYPE_CHECKING:
     from unhang._guard.marks import label, protect, step
     from unhang._progress import progress
     from unhang._rank import Rank, rank
+    from unhang._run.launched import guarded, install
     from unhang._status import Answer, status
 else:
     _HOMES = {
@@ -72,6 +75,7 @@ else:
         **dict.fromkeys(["Answer", "status"], "_status"),
         **dict.fromkeys(["Stream", "prefetch"], "_flow.stream"),
         **dict.fromkeys(["cancelled", "worker_index"], "_flow.worker"),
+        **dict.fromkeys(["guarded", "install"], "_run.launched"),
         "once": "_flow.once",
         "Pool": "_flow.pool",
         "progress": "_progress",

@@ -47,6 +47,8 @@ class _Hooks:
         self._dump = dump
 
     def flush(self) -> None:
+        for last_act in output.before_ending:
+            last_act()
         output.flush()
         if self._dump is not None:  # for one that was asked for after the guard was made
             self._dump()

@@ -12,12 +12,15 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from unhang import _native
 
 # `unhang run` wraps the one in `os`.
 exit_at_once = os._exit
+# Called on a thread of the library's, when the guard is about to end the process.
+before_ending: list[Callable[[], None]] = []
 
 
 def flush() -> None:

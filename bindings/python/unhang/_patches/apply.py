@@ -16,6 +16,8 @@ from unhang._patches.imports import when_imported
 from unhang._patches.table import Patch
 
 _asked: set[Patch] = set()
+# Each function that was replaced in its own module, and what stands there now.
+_replaced: list[tuple[Any, Any]] = []
 
 
 def wrap(patch: Patch, wrapper: Callable[[Any], Any]) -> None:
@@ -31,6 +33,14 @@ def wrap(patch: Patch, wrapper: Callable[[Any], Any]) -> None:
         when_imported(parent, lambda _: _look_for_module(patch))
     if patch.package != "python":
         wrap(table.DYNAMO_SKIP, _skip_wrappers)
+
+
+def rebind(names: dict[str, Any]) -> None:
+    """For a module that took functions by `from ... import` before they were wrapped."""
+    wrappers = {id(old): new for old, new in _replaced}
+    names.update(
+        {name: wrappers[id(it)] for name, it in names.copy().items() if id(it) in wrappers}
+    )
 
 
 def original(patch: Patch, owner: object = None) -> Any:
@@ -86,6 +96,8 @@ def _replace(patch: Patch, wrapper: Callable[[Any], Any]) -> None:
     new = wrapper(old)
     package = sys.modules.get(patch.module.rpartition(".")[0])
     setattr(owner, name, new)
+    if inspect.isfunction(old) and old.__module__ == patch.module:
+        _replaced.append((old, new))
     if package is not None and vars(package).get(name) is old:
         setattr(package, name, new)
 

@@ -8,7 +8,7 @@ import inspect
 import io
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from unhang._guard.marks import protect
@@ -19,29 +19,60 @@ Function = Callable[..., Any]
 
 
 class _ThisThread(threading.local):
-    # The section that holds the exit for this thread's save.
-    holding: contextlib.ExitStack | None = None
+    """A save has one section at a time, of the kind that its innermost part needs."""
+
+    section: contextlib.ExitStack | None = None
+    # None outside a save.
+    collective: bool | None = None
 
 
-_this_thread = _ThisThread()
+this_thread = _ThisThread()
+
+
+def _change_section(collective: bool | None) -> None:
+    """The new one opens first, so that no signal gets in between."""
+    old, new = this_thread.section, contextlib.ExitStack()
+    if collective is not None:
+        new.enter_context(protect(collective=collective))
+    this_thread.section, this_thread.collective = new, collective
+    if old is not None:
+        old.close()
+
+
+@contextlib.contextmanager
+def saving(collective: bool) -> Iterator[None]:
+    """Within a part of its own kind it changes nothing, as one may save each tensor singly."""
+    before = this_thread.collective
+    if before is collective:
+        yield
+        return
+    try:
+        _change_section(collective)
+        yield
+    finally:
+        _change_section(before)
 
 
 def protected(function: Function, collective: bool = False) -> Function:
-    """Within another writer it opens no section, as one may call torch.save for each tensor."""
-
     @functools.wraps(function)
     def save(*args: Any, **kwargs: Any) -> Any:
-        if _this_thread.holding is not None:
+        with saving(collective):
             return function(*args, **kwargs)
-        with contextlib.ExitStack() as section:
-            section.enter_context(protect(collective=collective))
-            try:
-                _this_thread.holding = None if collective else section
-                return function(*args, **kwargs)
-            finally:
-                _this_thread.holding = None
 
     return save
+
+
+def giving_way(collective: Function) -> Function:
+    """A save holds nothing while it waits for the other ranks, as a failed one will never come."""
+
+    @functools.wraps(collective)
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        if this_thread.collective is not False:
+            return collective(*args, **kwargs)
+        with saving(collective=True):
+            return collective(*args, **kwargs)
+
+    return wait
 
 
 def _torch_save(function: Function) -> Function:
@@ -79,13 +110,12 @@ def _distributed_save(function: Function) -> Function:
 
 def _last_barrier(barrier: Function) -> Function:
     """This rank's files are written by now, and a rank that has failed will never come."""
+    among_ranks = giving_way(barrier)
 
     @functools.wraps(barrier)
     def wait(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        if (section := _this_thread.holding) is not None and getattr(wrapper, "use_dist", True):
-            section.close()
-            section.enter_context(protect(collective=True))
-        return barrier(wrapper, *args, **kwargs)
+        is_alone = not getattr(wrapper, "use_dist", True)
+        return (barrier if is_alone else among_ranks)(wrapper, *args, **kwargs)
 
     return wait
 

@@ -12,6 +12,11 @@ TESTED = {
     "lightning": "2.6",
     "lightning_fabric": "2.6",
     "pytorch_lightning": "2.6",
+    "transformers": "5.27",
+    "accelerate": "1.16",
+    "deepspeed": "0.20",
+    "ray": "2.61",
+    "jax": "0.10",
     "python": "3.10, 3.11 and 3.14",
 }
 
@@ -77,6 +82,90 @@ DCP_BARRIER = Patch(
     "ends the section of a save without collectives before its last barrier",
     "a failed job waits for such a save until UNHANG_PROTECT runs out",
     since=(2, 9),
+)
+
+# ---- Checkpoints of several files, under `unhang run` and from `import unhang.transformers` ----
+
+_WHOLE = (
+    "makes all the files of the checkpoint one protected section",
+    "a failure on another rank can leave a checkpoint that lacks some files",
+)
+_GIVES_WAY = (
+    "keeps a checkpoint from holding a failed job while it waits for the other ranks",
+    "a failed job can wait for such a checkpoint until UNHANG_PROTECT runs out",
+)
+_SKIPS_TORN = (
+    "passes over a checkpoint that the Trainer never finished",
+    "a resume can pick a checkpoint that lacks some files",
+    "folder",
+)
+_TRAINER = "transformers.trainer:Trainer"
+_ACCELERATOR = "accelerate.accelerator:Accelerator"
+
+TRAINER_CHECKPOINT = Patch(f"{_TRAINER}._save_checkpoint", *_WHOLE, "self")
+TRAINER_MODEL = Patch(f"{_TRAINER}.save_model", *_WHOLE, "self")
+TRAINER_STATE = Patch(
+    "transformers.trainer_callback:TrainerState.save_to_json", _PROTECTS, _CUT_SHORT
+)
+TRAINER_FLOS = Patch(f"{_TRAINER}.store_flos", *_GIVES_WAY)
+PRETRAINED = Patch("transformers.modeling_utils:PreTrainedModel.save_pretrained", *_WHOLE, "self")
+LAST_CHECKPOINT = Patch("transformers.trainer_utils:get_last_checkpoint", *_SKIPS_TORN)
+TRAINER_LAST_CHECKPOINT = Patch("transformers.trainer:get_last_checkpoint", *_SKIPS_TORN)
+ACCELERATOR_STATE = Patch(f"{_ACCELERATOR}.save_state", *_WHOLE, "self")
+ACCELERATOR_MODEL = Patch(f"{_ACCELERATOR}.save_model", *_WHOLE, "self")
+BARRIER = Patch(f"{_C10D}:barrier", *_GIVES_WAY)
+# These gather from the other ranks, or wait for them, between their files.
+COLLECTIVE_LIGHTNING = Patch("lightning.pytorch.trainer.trainer:Trainer.save_checkpoint", *_WHOLE)
+COLLECTIVE_PL = Patch("pytorch_lightning.trainer.trainer:Trainer.save_checkpoint", *_WHOLE)
+COLLECTIVE_FABRIC = Patch("lightning.fabric.fabric:Fabric.save", *_WHOLE)
+COLLECTIVE_LF = Patch("lightning_fabric.fabric:Fabric.save", *_WHOLE)
+COLLECTIVE_DEEPSPEED = Patch("deepspeed.runtime.engine:DeepSpeedEngine.save_checkpoint", *_WHOLE)
+COLLECTIVE_SAVES = (
+    COLLECTIVE_LIGHTNING,
+    COLLECTIVE_PL,
+    COLLECTIVE_FABRIC,
+    COLLECTIVE_LF,
+    COLLECTIVE_DEEPSPEED,
+)
+
+# ---- From `import unhang.transformers` ----
+
+_GUARDS_CALL = (
+    "runs the call under the guard if the Trainer has a GuardCallback",
+    "the callback guards nothing in that call",
+)
+TRAINER_TRAIN = Patch(f"{_TRAINER}.train", *_GUARDS_CALL, "self * trial")
+TRAINER_EVALUATE = Patch(f"{_TRAINER}.evaluate", *_GUARDS_CALL, "self")
+TRAINER_PREDICT = Patch(f"{_TRAINER}.predict", *_GUARDS_CALL, "self")
+
+# ---- Other engines, under `unhang run` ----
+
+JAX_INITIALIZE = Patch(
+    "jax._src.distributed:State.initialize",
+    "connects the ranks through the coordinator's key-value store",
+    "no rank hears of another's failure",
+    "self",
+)
+JAX_SHUTDOWN = Patch(
+    "jax._src.distributed:State.shutdown",
+    "keeps a rank that has an error from waiting for the others in the shutdown's barrier",
+    "a shutdown in `finally` or at exit can hang and hide the error",
+    "self",
+)
+
+# ---- Launchers that call a function in a worker, under UNHANG_AUTO and `unhang.install` ----
+
+POOL_WORKER = Patch(
+    "multiprocessing.pool:worker",
+    "ends the guard of a task that has started an engine, as that task ended",
+    "a rank that is a pool's task has no guard",
+    "inqueue",
+)
+RAY_TRAIN = Patch(
+    "ray.train.v2._internal.execution.worker_group.thread_runner:ThreadRunner.run",
+    "runs Ray Train's training function under the guard",
+    "Ray Train's workers have no guard",
+    "self target",
 )
 
 # ---- async_save, under `unhang run` and torch's guard ----

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from unhang._patches import table
 from unhang._patches.apply import wrap
-from unhang._patches.saves import Function
+from unhang._patches.saves import Function, saving, this_thread
 from unhang._patches.sends import named_after
 
 _code: CodeType | None = None
@@ -50,6 +50,9 @@ def _showing(original: Function) -> Any:
     def wait(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if get_ident() not in threads:
             threads[get_ident()] = _thread_name()
+        if this_thread.collective is False:  # as `saves.giving_way`, with no frame above this one
+            with saving(collective=True):
+                return original(self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
     wrapper = named_after(original, wait)

@@ -8,7 +8,7 @@ import inspect
 import os
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from unhang import _exit, _paths
@@ -19,7 +19,9 @@ from unhang._patches.apply import wrap
 from unhang._patches.saves import Function
 from unhang._rank import rank
 
+DECORATE = "Put @unhang.guarded on its function"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK")
+_YES = ("1", "true", "yes", "on", "y")
 _PLAIN_FLAGS = ("-u", "-B", "-O", "-OO")
 _LAUNCHERS = ("torchrun", "mpirun", "mpiexec")
 _QUESTIONS = {"--version", "-version", "-V", "--help", "-help", "-h", "--info", "-info"}
@@ -34,6 +36,12 @@ sys.path.pop()
 
 # The module of the function that this process was started to run, if it is a daemon.
 _daemon_target: str | None = None
+# Whether this process's program runs inside `watched`, so that no error leaves it unseen.
+is_watched = False
+# Whether the user has asked for the workers of launchers to be guarded.
+wants_workers = False
+# Whether a function is running whose end will end the guard, however long the process lives.
+is_in_task = False
 
 
 def follow(prepare: Callable[[], None], end: Callable[[], None]) -> None:
@@ -43,27 +51,53 @@ def follow(prepare: Callable[[], None], end: Callable[[], None]) -> None:
     wrap(table.POPEN, _guarding_ranks)
 
 
+def unhang_auto(env: Mapping[str, str]) -> bool:
+    """Whether a Python with these variables guards itself. It takes UNHANG_DISABLE's words."""
+    word = env.get("UNHANG_AUTO", "").strip().lower()
+    if word not in (*_YES, "", "0", "false", "no", "off", "n"):
+        raise ValueError(f"UNHANG_AUTO is {env['UNHANG_AUTO']!r}; give 1 or 0")
+    return word in _YES
+
+
+def is_ray_worker() -> bool:
+    main = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    return main.endswith("/ray/_private/workers/default_worker.py")
+
+
 def may_guard() -> bool:
-    """A daemon is ended by its parent when all is well, which would look like a lost rank.
+    """A worker is ended by its launcher when all is well, which would look like a lost rank.
 
     Only its target tells a rank that torch has spawned from a pool's worker.
     """
-    if _daemon_target is None or _daemon_target == "torch.multiprocessing.spawn":
+    if is_in_task:
         return True
-    if not _daemon_target.startswith("torch.distributed.checkpoint"):
-        _warn("a rank that is a daemon process", "Use unhang.torch.guard() in it")
-    return False
+    if is_ray_worker():
+        # Ray Train makes the group first, and then calls the function, which is guarded.
+        if table.RAY_TRAIN.module not in sys.modules:
+            warn("a rank that is a task or an actor of Ray's", DECORATE)
+        return False
+    if _daemon_target in (None, "torch.multiprocessing.spawn"):
+        return True
+    if str(_daemon_target).startswith("torch.distributed.checkpoint"):
+        return False
+    if _daemon_target == table.POOL_WORKER.module and wants_workers:
+        warn("a rank that starts its engine in a pool's initializer", DECORATE)
+        return False
+    if not wants_workers:
+        warn("a rank that is a daemon process", f"{DECORATE}, or set UNHANG_AUTO=1")
+    return wants_workers
 
 
 @functools.cache
-def _warn(what: str, cure: str) -> None:
+def warn(what: str, cure: str) -> None:
     _exit.warn(f"cannot guard {what}. {cure}.")
 
 
 def _ending_with(end: Callable[[], None], bootstrap: Function) -> Function:
     @functools.wraps(bootstrap)
     def guarded_bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
-        global _daemon_target
+        global _daemon_target, is_watched, is_in_task
+        is_watched, is_in_task = True, False
         target = getattr(process, "_target", None) or process
         _daemon_target = str(getattr(target, "__module__", "")) if process.daemon else None
         process.run = functools.partial(watched, process.run)
@@ -120,7 +154,7 @@ def _guarded_command(arguments: dict[str, Any]) -> list[str] | None:
     words = list(map(os.fsdecode, command if isinstance(command, list | tuple) else [command]))
     if arguments.get("shell"):
         words = shlex.split(words[0])
-    if "unhang run " in " ".join(words):
+    if "unhang run " in " ".join(words) or unhang_auto(env):
         return None
     is_rank = any(env.get(name) not in (None, os.environ.get(name)) for name in _RANK_VARIABLES)
     flags = 1
@@ -141,7 +175,7 @@ def _guarded_command(arguments: dict[str, Any]) -> list[str] | None:
     ):
         return [*python, "-m", "unhang", "run", *program]
     if is_rank or _launches_ranks(words):
-        _warn("the ranks that this script starts", "Start each with `python -m unhang run`")
+        warn("the ranks that this script starts", "Start each with `python -m unhang run`")
     return None
 
 

@@ -19,7 +19,7 @@ from unhang._patches import async_saves, table
 from unhang._patches.apply import original, wrap
 from unhang._patches.saves import Function
 
-_PATIENCE_SECONDS = 0.5
+PATIENCE_SECONDS = 0.5
 
 
 class _Destroy(threading.Thread):
@@ -139,7 +139,7 @@ def _never_blocking_an_error(real_destroy: Function) -> Function:
             _pending = _Destroy(destroy, _pending)
             del destroy
             _pending.start()
-            wait_for_destroy(_PATIENCE_SECONDS)
+            wait_for_destroy(PATIENCE_SECONDS)
 
     return destroy_process_group
 

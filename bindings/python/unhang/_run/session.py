@@ -9,29 +9,31 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from unhang import _exit, _native
 from unhang._errors import PeerFailed, Unavailable
 from unhang._guard import errors, output, workers
 from unhang._guard import guard as _guard
-from unhang._guard.options import UNKNOWN
-from unhang._patches import async_saves, saves, sends, table, waits
+from unhang._guard.options import UNKNOWN, Rendezvous
+from unhang._patches import async_saves, checkpoints, saves, sends, table, waits
 from unhang._patches.apply import wrap
 from unhang._patches.saves import Function
-from unhang._run import children, departures, groups
+from unhang._run import children, departures, groups, jax
 
 
 class _RunGuard(_guard.Guard):
     _connect_later = True
-    _needs_excepthook = False  # `watched` sees the error first
 
     def __init__(self) -> None:
         self.probe: Any = None
         self._probe = lambda wants: self.probe(wants) if self.probe else (UNKNOWN, [])
         self._engine_dump = self._dump
+        self._needs_excepthook = not children.is_watched
         super().__init__(clean=groups.wait_for_destroy, abort=self._abort_groups)
-        self._script = None  # `end` settles this guard, however the script has ended
+        if children.is_watched:
+            self._script = None  # `end` settles this guard, however the script has ended
 
     def _abort_groups(self) -> None:
         if self.probe is not None:
@@ -62,15 +64,30 @@ class _RunGuard(_guard.Guard):
 _current: _RunGuard | None = None
 
 
-def _open_guard() -> _RunGuard | None:
+def open_guard() -> _RunGuard | None:
     """None in a forked child, and once the guard has ended."""
     return _current if _current in _guard.open_guards() else None
 
 
-def start() -> None:
-    global _current
+def start(*, watched: bool = True) -> None:
+    """Without `watched`, the script is running already, and its end is seen as by any guard."""
+    children.is_watched |= watched
     prepare()
-    _current = _RunGuard()
+    enter()
+
+
+def enter() -> _RunGuard:
+    global _current
+    _current = open_guard() or _RunGuard()
+    return _current
+
+
+def connect_to_running_engines() -> None:
+    """For a guard that comes later than the engine."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        _on_group()
+    jax.connect(_on_ranks)
 
 
 @functools.cache
@@ -78,8 +95,10 @@ def prepare() -> None:
     """Wraps what the script may come to use. It imports none of it."""
     _exit.after_jobs(end)
     saves.protect_saves()
+    checkpoints.protect_checkpoints()
     async_saves.track_async_saves()
     groups.follow(_on_group)
+    jax.follow(_on_ranks)
     children.follow(prepare, end)
     workers.show()
     departures.announce()
@@ -89,14 +108,20 @@ def prepare() -> None:
 
 
 def _on_group() -> None:
-    global _current
-    if errors.failed_status() is not None and _open_guard() is None:
+    _on_engine(_RunGuard.connect)
+
+
+def _on_ranks(rank: int, world_size: int, rendezvous: Rendezvous) -> None:
+    _on_engine(lambda guard: guard._handle.connect((rank, world_size, UNKNOWN), rendezvous))
+
+
+def _on_engine(connect: Callable[[_RunGuard], None]) -> None:
+    if errors.failed_status() is not None and open_guard() is None:
         return  # a group made while exiting must not disarm the deadline
     try:
-        if _open_guard() is None and not children.may_guard():
+        if open_guard() is None and not children.may_guard():
             return
-        _current = _open_guard() or _RunGuard()
-        _current.connect()
+        connect(enter())
     except PeerFailed:
         raise
     except (ValueError, OSError, RuntimeError) as error:
@@ -115,8 +140,9 @@ def _telling_the_guard(set_handler: Function) -> Function:
 
 def end() -> None:
     """After the script's threads and atexit handlers."""
-    _guard.finish_all()
+    if children.is_watched:
+        _guard.finish_all()
     status = errors.failed_status()
-    if status is not None and groups.destroy_is_pending():
-        # If that thread came back during the interpreter's shutdown, it would abort the process.
+    if status is not None and (groups.destroy_is_pending() or jax.is_running()):
+        # A thread of theirs that came back during Python's shutdown would abort the process.
         output.exit_without_shutdown(status)
