@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import sysconfig
 from importlib.util import find_spec
 
@@ -65,7 +66,7 @@ def needs(*packages):
 
 def tool(name):
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    return shutil.which(name, path=path) or pytest.skip(f"there is no {name} command")
+    return [sys.executable, shutil.which(name, path=path) or pytest.skip(f"no {name} command")]
 
 
 def environment(folder, **more):

@@ -120,6 +120,7 @@ def test_emergency_checkpoints_outlast_the_deadline_and_need_no_other_rank(tmp_p
         assert zipfile.ZipFile(tmp_path / f"{name}.ckpt").testzip() is None
 
 
+# row: `Trainer(callbacks=[unhang.lightning.GuardCallback(...)])`
 def test_the_agreed_stop_then_resume_then_a_failure_during_a_checkpoint(tmp_path):
     ended = two_ranks(tmp_path, STOP_THEN_FAIL)
     assert ended[0].out == ended[1].out

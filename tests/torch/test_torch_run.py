@@ -179,6 +179,7 @@ def test_an_async_save_survives_a_destroy_and_the_failure_of_a_rank(tmp_path):
     assert (tmp_path / "log1").read_text() == "buffered"
 
 
+# row: `unhang run train.py`
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_the_ranks_that_a_script_spawns_are_guarded(tmp_path, method):
     source = f"""
@@ -262,6 +263,7 @@ def test_a_group_destroyed_in_an_except_leaves_no_stale_count_of_the_others(tmp_
     assert (ended.status, ended.out.split()) == (0, ["2"])
 
 
+# row: `python -m torch.distributed.launch -m unhang run train.py`
 @pytest.mark.every_torch
 def test_under_torch_distributed_launch(tmp_path):
     source = """
