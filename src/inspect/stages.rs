@@ -3,7 +3,7 @@
 use super::bounds::name_from;
 use super::findings::Seen;
 use super::helper;
-use super::snapshot::Stage;
+use super::snapshot::{Stage, State};
 use crate::os::thread;
 use crate::registry::activity::{Activity, Object};
 
@@ -20,7 +20,11 @@ pub fn describe(threads: &mut [Seen]) {
         let awaited = futex.and_then(|(_, [address, _])| activity.waits_for(address as usize));
         thread.waits_for = awaited.map(stage);
         thread.works_for = activity.works_for(task.id).map(stage);
-        thread.is_housekeeping = ours.contains(&task.id) && !activity.lists(task.id)
+        // A thread is off the list as it starts and as it ends, but has its name.
+        let is_in_passing =
+            task.name.starts_with("unhang-") && (task.state != State::Sleeping || task.has_run());
+        thread.is_housekeeping = (ours.contains(&task.id) || is_in_passing)
+            && !activity.lists(task.id)
             || task.name.as_bytes() == helper::NAME.to_bytes();
     }
 }
