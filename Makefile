@@ -19,16 +19,18 @@ SIDE_BY_SIDE := --no-print-directory --jobs=3 --output-sync=target
 
 # These tests start PyTorch or the stand-in CUDA driver, and never cargo.
 WITH_TORCH := tests/torch tests/python/cuda tests/cpp/test_cuda_feed.py tests/project/test_samples.py
+WITHOUT_TORCH := -m 'not tooling' $(addprefix --ignore=,$(WITH_TORCH))
 
-.PHONY: test lint format header demo demo-torch bench soak fuzz dist gpu interfaces clean
-.PHONY: test-torch test-rest test-rust test-models test-other-pythons test-frameworks test-tooling wheel environment tools
+.PHONY: test check lint format header demo demo-torch bench soak fuzz dist gpu interfaces clean
+.PHONY: test-native test-torch test-python test-rust test-models wheel packages environment tools
+.PHONY: test-other-pythons test-frameworks test-tooling
 
 # More parts at a time than two cores can run, the longest first, as many tests wait.
 test:
-	@echo "Each part prints when it ends. The whole takes about twenty minutes on two cores."
-	@$(MAKE) $(SIDE_BY_SIDE) environment tools test-rust build/tools/bin/cbindgen
-	@$(MAKE) $(SIDE_BY_SIDE) $(addprefix --assume-old=,wheel environment tools) \
-	  test-rest test-torch lint test-models
+	@echo "Each part prints when it ends. The whole takes about a quarter of an hour on two cores."
+	@$(MAKE) $(SIDE_BY_SIDE) wheel packages test-rust build/tools/bin/cbindgen environment tools
+	@$(MAKE) $(SIDE_BY_SIDE) $(addprefix --assume-old=,wheel packages environment tools) \
+	  test-native test-torch test-python lint test-models
 
 demo:
 	@scripts/setup.sh cmake mpi
@@ -70,14 +72,19 @@ test-models:
 
 # The benchmarks at a tiny size, the installs from source, and that each loom model can fail.
 test-tooling: environment tools
-	$(MAIN)/python $(PYTEST) tests/project -m tooling
+	$(MAIN)/python $(PYTEST) tests/project/packaging -m tooling
+	scripts/environment.sh bench
+	build/env/bench/bin/python $(PYTEST) tests/project/test_benchmarks_run.py
 	$(PYTHON) tests/rust/mutations/check.py
 
 wheel:
 	scripts/setup.sh cmake
 	scripts/environment.sh wheel
 
-environment: wheel
+packages:
+	WHEELS=none scripts/environment.sh pythons main
+
+environment: wheel packages
 	scripts/environment.sh main
 
 tools: wheel
@@ -87,9 +94,11 @@ tools: wheel
 test-torch: environment tools
 	$(MAIN)/python $(PYTEST) $(WITH_TORCH)
 
-test-rest: environment tools
-	scripts/environment.sh pythons
-	$(MAIN)/python $(PYTEST) tests -m 'not tooling' $(addprefix --ignore=,$(WITH_TORCH) tests/frameworks)
+test-native: environment tools
+	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/c tests/cpp tests/project
+
+test-python: environment tools
+	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/python
 
 # The oldest Python and torch, and the newest Python. With these, `make test` would pass twenty minutes.
 test-other-pythons: wheel
@@ -103,9 +112,10 @@ test-frameworks: tools
 	scripts/environment.sh frameworks
 	build/env/frameworks/bin/python $(PYTEST) tests/frameworks
 
-bench: environment
+bench: wheel
 	scripts/setup.sh mpi tbb moodycamel
-	$(MAIN)/python benches/run.py $(ONLY)
+	scripts/environment.sh bench
+	build/env/bench/bin/python benches/run.py $(ONLY)
 
 soak: environment
 	$(MAIN)/python tests/project/soak/soak.py --seed $(SEED)

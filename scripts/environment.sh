@@ -1,22 +1,29 @@
 #!/usr/bin/env bash
 # Prepares what the Makefile runs Python from: scripts/environment.sh NAME...
 #
-#   wheel    builds the package into build/wheel
-#   main     $PYTHON, with the linters, the newest torch and the peers
-#   oldest   Python 3.10, with the oldest torch that is supported
-#   newest   the newest Python at hand, with no torch
-#   pythons  a link to a bare interpreter of each version whose stacks are read
+#   wheel       builds the package into build/wheel
+#   main        the linters, and conda-forge's CPU build of torch, or else PyPI's
+#   frameworks  $PYTHON, with the newest torch and what people train with
+#   bench       $PYTHON, with the newest torch and the benchmarks' peers
+#   oldest      Python 3.10, with the oldest torch that is supported
+#   newest      the newest Python at hand, with no torch
+#   pythons     a link to a bare interpreter of each version whose stacks are read
 #
-# Each environment is build/env/NAME, and gets the wheel if it has been built.
+# Each environment is build/env/NAME, and gets the wheel from $WHEELS (build/wheel) if it is there.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 uv=build/env/uv/bin/uv
 
-if [[ ! -x $uv ]]; then
-  "$python" -m venv build/env/uv
-  build/env/uv/bin/pip install --quiet uv
-fi
+mkdir -p build/env
+{
+  # `make test` runs two of these at once.
+  flock 9
+  if [[ ! -x $uv ]]; then
+    "$python" -m venv build/env/uv
+    build/env/uv/bin/pip install --quiet uv
+  fi
+} 9>build/env/uv.lock
 # uv installs torch several times faster than pip, but reads none of pip's settings.
 pip_setting() { build/env/uv/bin/pip config get "global.$1" 2>/dev/null || true; }
 index=${PIP_INDEX_URL:-$(pip_setting index-url)} certificates=${PIP_CERT:-$(pip_setting cert)}
@@ -43,7 +50,8 @@ conda_python() {
 interpreter() {
   local minor
   case $1 in
-    main | frameworks) "$python" -c 'import sys; print(sys.executable)' ;;
+    # PyPI's torch brings 4 GB of CUDA that no test here uses, and takes half as long again to import.
+    main) conda_python python=3.11 main pytorch-cpu || interpreter own ;;
     oldest)
       installed_python 3.10 || conda_python python=3.10 oldest || {
         echo "environment: Python 3.10 is missing; put python3.10 or micromamba on PATH" >&2
@@ -53,8 +61,9 @@ interpreter() {
     newest)
       conda_python python newest && return
       for minor in {20..10}; do installed_python "3.$minor" && return; done
-      interpreter main
+      interpreter own
       ;;
+    *) "$python" -c 'import sys; print(sys.executable)' ;;
   esac
 }
 
@@ -76,23 +85,28 @@ for name in "$@"; do
     continue
   fi
   if [[ $name == wheel ]]; then
-    "$uv" build --quiet --wheel --clear --python "$(interpreter main)" --out-dir build/wheel
+    "$uv" build --quiet --wheel --clear --python "$(interpreter own)" --out-dir build/wheel
     continue
   fi
   folder=build/env/$name requirements=tests/requirements/$name.txt
   if [[ ! -f $requirements ]]; then
-    echo "environment: '$name' is not one of wheel, main, frameworks, oldest, newest, pythons" >&2
+    echo "environment: '$name' is not one of wheel, main, frameworks, bench, oldest, newest, pythons" >&2
     exit 2
   fi
   install=("$uv" pip install --quiet --compile-bytecode --python "$folder/bin/python")
   if ! cmp -s "$requirements" "$folder/requirements.txt"; then
     echo "environment: installing $requirements into $folder" >&2
     base=$(interpreter "$name")
-    "$uv" venv --quiet --clear --python "$base" "$folder"
+    if [[ $base == */python-main/* ]]; then
+      "$uv" venv --quiet --clear --system-site-packages --python "$base" "$folder"
+    else
+      "$uv" venv --quiet --clear --python "$base" "$folder"
+      if [[ $name == main ]]; then "${install[@]}" torch; fi
+    fi
     "${install[@]}" --requirement "$requirements"
     cp "$requirements" "$folder/requirements.txt"
   fi
-  for wheel in build/wheel/*.whl; do
+  for wheel in "${WHEELS:-build/wheel}"/*.whl; do
     if [[ -f $wheel ]] && ! cmp -s "$wheel" "$folder/installed.whl"; then
       "$uv" pip install --quiet --reinstall --python "$folder/bin/python" "$wheel"
       "$folder/bin/python" -m compileall -q "$folder"/lib/python*/site-packages/unhang
