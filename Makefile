@@ -23,7 +23,7 @@ WITHOUT_TORCH := -m 'not tooling' $(addprefix --ignore=,$(WITH_TORCH))
 
 .PHONY: test check lint format header demo demo-torch bench soak fuzz dist gpu interfaces clean
 .PHONY: test-native test-torch test-python test-rust test-models wheel packages environment tools
-.PHONY: test-other-pythons test-frameworks test-tooling
+.PHONY: test-other-pythons test-frameworks test-slurm test-aarch64 test-tooling
 
 # More parts at a time than two cores can run, the longest first, as many tests wait.
 test:
@@ -111,6 +111,13 @@ test-other-pythons: wheel
 test-frameworks: tools
 	scripts/environment.sh frameworks
 	build/env/frameworks/bin/python $(PYTEST) tests/frameworks
+
+test-slurm: environment
+	scripts/setup.sh iproute slurmctld
+	$(MAIN)/python $(PYTEST) tests/slurm
+
+test-aarch64: packages
+	scripts/aarch64.sh
 
 bench: wheel
 	scripts/setup.sh mpi tbb moodycamel

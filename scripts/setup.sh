@@ -20,6 +20,9 @@ tbb|libtbb-dev|tbb-devel
 moodycamel|libconcurrentqueue-dev|
 gloo|libgloo-dev|
 iproute|iproute2|
+slurmctld|slurmctld slurmd slurm-client|
+qemu-aarch64|qemu-user|
+aarch64-linux-gnu-g++|g++-aarch64-linux-gnu|
 "
 
 say() { echo "setup: $*" >&2; }

@@ -45,6 +45,12 @@ class Hosts:
     def on(self, host):
         return {"prefix": ["ip", "netns", "exec", f"{self.tag}-{host}"]}
 
+    def as_node(self, host, names):
+        """Runs a command on a host that is called nodeN, and has `names` as its /etc/hosts."""
+        script = 'hostname "$0" && mount --bind "$1" /etc/hosts && shift && exec "$@"'
+        renamed = ["unshare", "--uts", "--mount", "sh", "-c", script, f"node{host}", names]
+        return [*self.on(host)["prefix"], *renamed]
+
     def unplug(self, host, interface="eth0"):
         self.ip("switch", f"link set {interface}-{host} nomaster")
 

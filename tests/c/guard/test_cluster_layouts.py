@@ -14,7 +14,6 @@ LAYOUTS = {
     "IPv4": ("198.51.100.{}/24", "203.0.113.{}/24", "172.17.0.1/16"),
     "IPv6 only": ("2001:db8:1::{}/64", "2001:db8:2::{}/64", "fd00::1/64"),
 }
-NAMED = 'hostname "$0" && mount --bind "$1" /etc/hosts && shift && exec "$@"'
 
 
 @pytest.fixture(params=LAYOUTS)
@@ -37,10 +36,8 @@ def place(hosts, tmp_path):
     names.write_text("".join(f"127.0.1.1 node{host}\n" for host in hosts.numbers))
 
     def of_rank(rank):
-        host = rank // 2
-        renamed = ["unshare", "--uts", "--mount", "sh", "-c", NAMED, f"node{host}", names]
         # With the same ports everywhere, a call to docker0's address reaches the wrong rank.
-        return {"prefix": [*hosts.on(host)["prefix"], *renamed], "UNHANG_PORTS": "20000-20001"}
+        return {"prefix": hosts.as_node(rank // 2, names), "UNHANG_PORTS": "20000-20001"}
 
     assert run_ok([*of_rank(2)["prefix"], "hostname"]).stdout == "node1\n"
     return of_rank
