@@ -19,6 +19,8 @@ import unhang
 
 _SOURCES = Path(unhang.get_include()).parent / "share" / "torch"
 _TORCH = Path(torch.__file__).parent
+# conda-forge keeps the libraries and the headers in its prefix, and links only to the libraries.
+_PREFIX = (_TORCH / "lib" / "libc10.so").resolve().parent.parent
 # The first stable ABI that can give a tensor a deleter.
 _STABLE_SINCE = (2, 11)
 
@@ -59,6 +61,7 @@ def _command(output: Path) -> list[str]:
         *_abi_flags(),
         *shlex.split(os.environ.get("CXXFLAGS", "")),
         *("-I", unhang.get_include(), "-isystem", str(_TORCH / "include")),
+        *("-isystem", str(_PREFIX / "include")),
         *(str(_SOURCES / "ops.cpp"), "-o", str(output)),
         # No run path: these are loaded already, and a second libunhang would be a second registry.
         *(unhang.get_library(), "-L", str(_TORCH / "lib"), "-ltorch_cpu", "-lc10"),
