@@ -21,6 +21,8 @@ pub mod diagnose;
 mod env;
 mod error;
 mod file;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 pub mod guard;
 #[doc(hidden)]
 pub mod inspect;

@@ -53,7 +53,9 @@ impl Group {
 
 impl Status {
     pub(crate) fn new(evidence: Evidence) -> Self {
-        let (finding, mut groups) = (Finding::of(&evidence), groups_in(&evidence));
+        let (mut finding, mut groups) = (Finding::of(&evidence), groups_in(&evidence));
+        // An answer may name any number.
+        finding.ranks = finding.ranks.among(&RankSet::all(evidence.world_size));
         let crowds = crowds(&groups, &evidence, &finding);
         let crowd_of: BTreeMap<u32, usize> = (crowds.iter().enumerate())
             .flat_map(|(index, crowd)| crowd.iter().map(move |rank| (rank, index)))

@@ -19,7 +19,21 @@ pub fn read(address: u64, buffer: &mut [u8]) -> usize {
     let call = libc::SYS_process_vm_readv;
     // SAFETY: the kernel writes only within `buffer`, and checks the other address.
     let copied = unsafe { libc::syscall(call, us, &local, count, &remote, count, flags) };
-    usize::try_from(copied).unwrap_or(0)
+    let length = usize::try_from(copied).unwrap_or(0);
+    #[cfg(fuzzing)]
+    mangle(address, &mut buffer[..length]);
+    length
+}
+
+/// A fuzzer's hook, which rewrites the bytes that were read at an address or a file's offset.
+#[cfg(fuzzing)]
+pub static MANGLER: std::sync::OnceLock<fn(u64, &mut [u8])> = std::sync::OnceLock::new();
+
+#[cfg(fuzzing)]
+pub fn mangle(address: u64, bytes: &mut [u8]) {
+    if let Some(mangler) = MANGLER.get() {
+        mangler(address, bytes);
+    }
 }
 
 /// The value at `address`, if all of it is readable.

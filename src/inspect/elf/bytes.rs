@@ -149,7 +149,12 @@ impl Source {
         match &self.origin {
             Origin::Memory => own_memory::read(at, buffer),
             Origin::File(_) if self.deadline.has_passed() => 0,
-            Origin::File(file) => (file.get().and_then(|it| it.read_at(buffer, at))).unwrap_or(0),
+            Origin::File(file) => {
+                let length = (file.get().and_then(|it| it.read_at(buffer, at))).unwrap_or(0);
+                #[cfg(fuzzing)]
+                own_memory::mangle(at, &mut buffer[..length]);
+                length
+            }
             Origin::Copy(bytes, address) => {
                 let rest = bytes.get(at.wrapping_sub(*address) as usize..);
                 std::io::Read::read(&mut rest.unwrap_or_default(), buffer).unwrap_or(0)
