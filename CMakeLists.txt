@@ -25,8 +25,7 @@ if(UNHANG_INSTALL)
   include(cmake/install.cmake)
 endif()
 
-# A wheel has Python's command instead.
-if(UNHANG_INSTALL AND NOT SKBUILD)
+if(UNHANG_INSTALL)
   enable_language(C)
   add_subdirectory(bindings/command)
 endif()

@@ -22,6 +22,26 @@
 #include <stdint.h>
 
 /**
+ * The first number of this header's version. `unhang_version` gives the library's.
+ */
+#define UNHANG_VERSION_MAJOR 0
+
+/**
+ * Its second number.
+ */
+#define UNHANG_VERSION_MINOR 1
+
+/**
+ * Its third number.
+ */
+#define UNHANG_VERSION_PATCH 0
+
+/**
+ * The three as one: major * 10000 + minor * 100 + patch.
+ */
+#define UNHANG_VERSION_NUMBER 100
+
+/**
  * A timeout or a limit that never runs out.
  */
 #define UNHANG_FOREVER 9223372036854775807
@@ -477,6 +497,16 @@
  * The group's sends and receives are not all counted.
  */
 #define UNHANG_DOUBT_UNCOUNTED 128
+
+/**
+ * A flag of `unhang_guard_process`: it enters no guard in a program that can enter its own.
+ */
+#define UNHANG_PROCESS_UNLESS_LINKED 1
+
+/**
+ * A text of MPI's name service fits in this many bytes with its NUL.
+ */
+#define UNHANG_MPI_NAME_CAPACITY 256
 
 /**
  * Where every rank of a job was when it was asked. It never changes.
@@ -1448,6 +1478,77 @@ typedef struct unhang_group {
 } unhang_group;
 
 /**
+ * One communicator of the caller's MPI. `unhang/mpi.h` fills it. Every function is needed, returns
+ * MPI's errors, and but for `is_finalized` runs only on the thread that entered the guard.
+ */
+typedef struct unhang_mpi_engine {
+  /**
+   * `sizeof(unhang_mpi_engine)`.
+   */
+  size_t size;
+  /**
+   * This process's rank in the communicator.
+   */
+  int32_t rank;
+  /**
+   * The size of `MPI_COMM_WORLD`.
+   */
+  int32_t world_size;
+  /**
+   * Each member's rank in `MPI_COMM_WORLD`, or a negative number if it has none.
+   */
+  const int32_t *members;
+  /**
+   * How many of them there are.
+   */
+  size_t member_count;
+  /**
+   * Starts a nonblocking all-gather of `UNHANG_CARD_CAPACITY` bytes from each rank.
+   */
+  unhang_status (*start_gather)(const char *own, char *all, void *context);
+  /**
+   * Tests it, and returns `UNHANG_TIMEOUT` while it goes on.
+   */
+  unhang_hook_fn test_gather;
+  /**
+   * `MPI_Publish_name`.
+   */
+  unhang_status (*publish)(const char *name, const char *text, void *context);
+  /**
+   * `MPI_Unpublish_name`.
+   */
+  unhang_status (*unpublish)(const char *name, const char *text, void *context);
+  /**
+   * `MPI_Lookup_name`, into `UNHANG_MPI_NAME_CAPACITY` bytes.
+   */
+  unhang_status (*lookup)(const char *name, char *text, void *context);
+  /**
+   * Has `MPI_Finalize` start with a barrier, if the launcher needs one. All ranks call it, or none.
+   */
+  unhang_context_fn finalize_together;
+  /**
+   * `MPI_Finalize`.
+   */
+  unhang_hook_fn finalize;
+  /**
+   * `MPI_Abort` on `MPI_COMM_WORLD`.
+   */
+  void (*abort)(int32_t status, void *context);
+  /**
+   * `MPI_Finalized`.
+   */
+  int32_t (*is_finalized)(void *context);
+  /**
+   * Passed to each.
+   */
+  void *context;
+  /**
+   * Releases `context`, on any thread.
+   */
+  unhang_context_fn release_context;
+} unhang_mpi_engine;
+
+/**
  * A `std::terminate_handler`.
  */
 typedef void (*unhang_terminate_fn)(void);
@@ -1892,12 +1993,14 @@ void unhang_answer_free(struct unhang_answer *answer);
 
 /**
  * Runs the `unhang` command, and returns its exit status. It is for the main function of a
- * binding's own command: it writes to descriptors 1 and 2, and may fork.
+ * binding's own command: it writes to descriptors 1 and 2, and may fork. `run` replaces the process.
  *
  * `arguments` are `count` strings, without the program's name. `findings`, which may be NULL, are
  * lines that `doctor` prints after its own. All are only borrowed.
  */
-int32_t unhang_command(const char *const *arguments, size_t count, const char *findings);
+int32_t unhang_command(const char *const *arguments,
+                       size_t count,
+                       const char *findings);
 
 /**
  * Lists every live object and thread, oldest first. The guard and its threads are not listed.
@@ -2247,6 +2350,13 @@ unhang_status unhang_guard_adopt(struct unhang_guard *guard, int64_t pid);
 unhang_status unhang_guard_finish(struct unhang_guard *guard);
 
 /**
+ * Leaves the guard as a trainer that returned `status`: 0 finishes it, and any other fails it.
+ *
+ * Gives the status for main to return: 0, `UNHANG_EXIT_FOLLOWED`, or that of this rank's failure.
+ */
+int32_t unhang_guard_leave(struct unhang_guard *guard, int32_t status);
+
+/**
  * 1 if `rank` is known to have finished, or else 0. A NULL guard is the active one.
  */
 int32_t unhang_guard_rank_finished(struct unhang_guard *guard, int32_t rank);
@@ -2420,6 +2530,43 @@ void unhang_recorder_free(struct unhang_recorder *recorder);
  * where a leak checker can see it, and the shared library that has a function stays loaded.
  */
 void unhang_keep_until_exit(const void *address);
+
+/**
+ * `unhang_guard_new` for every rank of a communicator, which all call it as they would a collective.
+ *
+ * The rank, the scope and, unless the options give one, the rendezvous come from MPI. `MPI_Finalize`
+ * follows `clean` and `MPI_Abort` follows `abort`, both only on this thread. Inside another such
+ * guard, it leaves MPI to that one.
+ */
+unhang_status unhang_guard_new_on_mpi(const struct unhang_mpi_engine *engine,
+                                      const struct unhang_guard_options *options,
+                                      struct unhang_guard **guard);
+
+/**
+ * Puts unhang's wrappers between Open MPI or MPICH and the objects that are loaded now, beneath any
+ * wrappers of theirs. They record each call, and name an `MPI_Abort` or a fatal error.
+ *
+ * `unhang/mpi.h` calls it as the program is loaded. It calls no MPI function, and does nothing
+ * under `UNHANG_DISABLE`, with another MPI, or in a program that has `unhang_mpi.c` compiled in.
+ */
+void unhang_mpi_interpose(void);
+
+/**
+ * Takes the active guard's failure path, ahead of an `MPI_Abort` with this `code`.
+ *
+ * `error` is MPI's text for a fatal error, or NULL if the program asked for the abort. `flags` may
+ * be `UNHANG_ERROR_FROM_ENGINE`, for an error that another rank's death could have caused.
+ */
+unhang_status unhang_mpi_aborting(int32_t code, const char *error, uint32_t flags);
+
+/**
+ * Guards the rest of this process, as `unhang run` does, until `MPI_Finalize` or the exit.
+ *
+ * It interposes as `unhang_mpi_interpose` does, and connects the ranks once MPI has started, with no
+ * collective. If MPI is running, call it on the thread that started it, before any communication.
+ * It enters one guard however often it is called, and none under `UNHANG_DISABLE`.
+ */
+unhang_status unhang_guard_process(uint64_t flags);
 
 /**
  * Has this thread call `poll(context)` at each step, before it opens a section, and while it waits

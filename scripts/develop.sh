@@ -41,4 +41,6 @@ for source in bindings/python/ext/*.c; do
 done
 "${CC:-cc}" -shared -pthread "${objects[@]}" "$package/lib/libunhang.so.0" -ldl \
   -Wl,-z,nodelete,-rpath,'$ORIGIN/lib' -o "$package/_native.abi3.so"
+"${CC:-cc}" -shared -fPIC -Iinclude bindings/command/preload.c -Wl,--no-as-needed \
+  "$package/lib/libunhang.so.0" -Wl,-rpath,'$ORIGIN' -o "$package/lib/libunhang-run.so"
 echo "export PYTHONPATH=$PWD/$out"

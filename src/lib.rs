@@ -29,6 +29,7 @@ pub mod inspect;
 #[doc(hidden)]
 pub mod lifeline;
 mod memory;
+mod mpi;
 pub mod once;
 #[allow(unsafe_code)]
 mod os;

@@ -1,23 +1,101 @@
 /* Records a program's MPI calls through the profiling interface, so that unhang can tell who waits
- * for whom. Compile it into the program, as C or C++, against the program's own mpi.h.
+ * for whom, and names an MPI_Abort or a fatal error. libunhang holds it for Open MPI and MPICH (see
+ * interposer.c). For a static or another MPI, compile it into the program, as C or C++.
  *
  * It makes no collective and sends no message, so it may be in only some ranks. Arguments and
  * results pass through unchanged. A rank in a call that is not listed here looks as if it were
  * outside MPI, and whatever could put a count wrong adds a doubt, so neither gives a proof. */
+#ifndef WRAPPER
 #include <mpi.h>
+#define WRAPPER(name, parameters, ...) \
+  int MPI_##name parameters { __VA_ARGS__ }
+#define AFTER_START()
+#define BEFORE_CALL()
+#define FINALIZE PMPI_Finalize
+#define IS_IN_THE_PROGRAM
+#endif
+
+#ifndef ONLY_THE_WRAPPERS
 #include <pthread.h>
+#include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unhang.h>
 
-#ifdef __cplusplus
-extern "C" {
+#ifdef IS_IN_THE_PROGRAM
+/* Fortran's bindings may call PMPI directly. */
+extern void fortran_init(void) __asm__("mpi_init_") __attribute__((weak));
 #endif
 
-/* Fortran's bindings may call PMPI directly. */
-extern void mpi_init_(MPI_Fint* error) __attribute__((weak));
+/* Fatal errors. A handler of ours stands wherever MPI_ERRORS_ARE_FATAL would, and looks like it. */
+
+/* One that the program has asked for, and one that it has merely left in place. */
+static MPI_Errhandler chosen_handler, default_handler;
+static int has_handlers, world_goes_on;
+
+static void fail_fatally(MPI_Comm comm, int code, const char* call) {
+  char text[MPI_MAX_ERROR_STRING] = "", line[MPI_MAX_ERROR_STRING + 80];
+  int length = 0, kind = code;
+  PMPI_Error_string(code, text, &length);
+  PMPI_Error_class(code, &kind);
+  snprintf(line, sizeof line, "%s%s%.64s", text, call ? ", in " : "", call ? call : "");
+  /* These two are how a peer's death shows. */
+  const int is_vague = kind == MPI_ERR_OTHER || kind == MPI_ERR_INTERN;
+  unhang_mpi_aborting(kind, line, is_vague ? UNHANG_ERROR_FROM_ENGINE : 0);
+  PMPI_Abort(comm, kind);
+}
+
+static void on_fatal_error(MPI_Comm* comm, int* code, ...) {
+  const char* call = NULL;
+#ifdef OPEN_MPI
+  va_list more;
+  va_start(more, code);
+  call = va_arg(more, const char*);
+  va_end(more);
+#endif
+  fail_fatally(*comm, *code, call);
+}
+
+#ifdef OPEN_MPI
+#define on_error_by_default on_fatal_error
+#else
+/* In MPICH, a communicator that has been given no handler uses the world's. */
+static void on_error_by_default(MPI_Comm* comm, int* code, ...) {
+  if (!__atomic_load_n(&world_goes_on, __ATOMIC_RELAXED)) on_fatal_error(comm, code);
+}
+#endif
+
+static int set_handler(MPI_Comm comm, MPI_Errhandler handler, MPI_Errhandler ours) {
+  const int is_fatal = handler == MPI_ERRORS_ARE_FATAL;
+  if (comm == MPI_COMM_WORLD) __atomic_store_n(&world_goes_on, !is_fatal, __ATOMIC_RELAXED);
+  return PMPI_Comm_set_errhandler(comm, is_fatal && has_handlers ? ours : handler);
+}
+
+/* The caller will free what it gets, so MPI itself has to hand that out. */
+static int get_handler(MPI_Comm comm, MPI_Errhandler* handler) {
+  const int code = PMPI_Comm_get_errhandler(comm, handler);
+  if (code != MPI_SUCCESS || !has_handlers) return code;
+  const MPI_Errhandler ours = *handler;
+  if (ours != chosen_handler && ours != default_handler) return code;
+  PMPI_Errhandler_free(handler);
+  PMPI_Comm_set_errhandler(comm, MPI_ERRORS_ARE_FATAL);
+  PMPI_Comm_get_errhandler(comm, handler);
+  return PMPI_Comm_set_errhandler(comm, ours);
+}
+
+static void catch_fatal_errors(void) {
+  const MPI_Comm both[] = {MPI_COMM_WORLD, MPI_COMM_SELF};
+  has_handlers = PMPI_Comm_create_errhandler(on_fatal_error, &chosen_handler) == MPI_SUCCESS &&
+                 PMPI_Comm_create_errhandler(on_error_by_default, &default_handler) == MPI_SUCCESS;
+  for (int index = 0; index < 2; index++) {
+    MPI_Errhandler handler;
+    if (PMPI_Comm_get_errhandler(both[index], &handler) != MPI_SUCCESS) continue;
+    set_handler(both[index], handler, default_handler);
+    PMPI_Errhandler_free(&handler);
+  }
+}
 
 /* Communicators */
 
@@ -80,10 +158,14 @@ static Group* group_of(MPI_Comm comm) {
 static int started(int code) {
   int size = 0;
   if (code != MPI_SUCCESS || world) return code;
-  if (mpi_init_) unhang_recorder_doubt(NULL, UNHANG_DOUBT_INCOMPLETE);
+#ifdef IS_IN_THE_PROGRAM
+  if (fortran_init) unhang_recorder_doubt(NULL, UNHANG_DOUBT_INCOMPLETE);
+#endif
   PMPI_Comm_size(MPI_COMM_WORLD, &size);
   PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, forget_group, &group_key, NULL);
   world = new_group(MPI_COMM_WORLD, "world", NULL, size);
+  catch_fatal_errors();
+  AFTER_START();
   return code;
 }
 
@@ -197,6 +279,7 @@ static inline Call rooted(MPI_Comm comm, int64_t operation, int root, MPI_Count 
 #define POST(made, state) post(made, state, __builtin_return_address(0))
 
 static inline Posted post(Call made, int64_t state, const void* return_address) {
+  BEFORE_CALL();
   Posted posted = {made.group, 0, made.call.doubts, made.call.operation == UNHANG_OP_RECEIVE};
   made.call.state = state;
   made.call.return_address = return_address;
@@ -306,55 +389,55 @@ static int settle(Request* taken, int code, const MPI_Request* handles) {
   return code;
 }
 
+#endif
+
 /* The wrappers. Parameters and arguments come in brackets. */
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* clang-format off */
 #define BARE(...) __VA_ARGS__
 
-#define BLOCKING(name, parameters, arguments, call)        \
-  int MPI_##name parameters {                              \
+#define BLOCKING(name, parameters, arguments, call) \
+  WRAPPER(name, parameters, \
     const Posted posted = POST(call, UNHANG_CALL_BLOCKED); \
-    return end(posted, PMPI_##name arguments);             \
-  }
+    return end(posted, PMPI_##name arguments);)
 
-#define IMMEDIATE(name, parameters, arguments, call)                    \
-  int MPI_##name(BARE parameters, MPI_Request* request) {               \
-    const Posted posted = POST(call, UNHANG_CALL_PENDING);              \
-    return keep(posted, PMPI_##name(BARE arguments, request), request); \
-  }
+#define IMMEDIATE(name, parameters, arguments, call) \
+  WRAPPER(name, (BARE parameters, MPI_Request* request), \
+    const Posted posted = POST(call, UNHANG_CALL_PENDING); \
+    return keep(posted, PMPI_##name(BARE arguments, request), request);)
 
 #define BOTH(name, immediate, parameters, arguments, call) \
-  BLOCKING(name, parameters, arguments, call)              \
+  BLOCKING(name, parameters, arguments, call) \
   IMMEDIATE(immediate, parameters, arguments, call)
 
 /* It makes a request whose sends are not seen. */
-#define UNCOUNTED(name, parameters, arguments)            \
-  int MPI_##name(BARE parameters, MPI_Request* request) { \
-    doubt(group_of(comm), UNHANG_DOUBT_UNCOUNTED);        \
-    return PMPI_##name(BARE arguments, request);          \
-  }
+#define UNCOUNTED(name, parameters, arguments) \
+  WRAPPER(name, (BARE parameters, MPI_Request* request), \
+    doubt(group_of(comm), UNHANG_DOUBT_UNCOUNTED); \
+    return PMPI_##name(BARE arguments, request);)
 
-#define EXCHANGE(name, parameters, arguments)                                                  \
-  int MPI_##name(BARE parameters, MPI_Status* status) {                                        \
-    const Posted out = POST(message(comm, UNHANG_OP_SEND, to, stag), UNHANG_CALL_BLOCKED);     \
+#define EXCHANGE(name, parameters, arguments) \
+  WRAPPER(name, (BARE parameters, MPI_Status* status), \
+    const Posted out = POST(message(comm, UNHANG_OP_SEND, to, stag), UNHANG_CALL_BLOCKED); \
     const Posted in = POST(message(comm, UNHANG_OP_RECEIVE, from, rtag), UNHANG_CALL_BLOCKED); \
-    return end(out, end(in, PMPI_##name(BARE arguments, status)));                             \
-  }
+    return end(out, end(in, PMPI_##name(BARE arguments, status)));)
 
-#define MAKES_GROUP(name, parameters, arguments)                                        \
-  int MPI_##name(MPI_Comm comm, BARE parameters) {                                      \
-    const Posted posted = POST(plain(comm, UNHANG_OP_NEW_GROUP), UNHANG_CALL_BLOCKED);  \
-    const int code = end(posted, PMPI_##name(comm, BARE arguments));                    \
+#define MAKES_GROUP(name, parameters, arguments) \
+  WRAPPER(name, (MPI_Comm comm, BARE parameters), \
+    const Posted posted = POST(plain(comm, UNHANG_OP_NEW_GROUP), UNHANG_CALL_BLOCKED); \
+    const int code = end(posted, PMPI_##name(comm, BARE arguments)); \
     if (posted.group) adopt(posted.group, code == MPI_SUCCESS ? *made : MPI_COMM_NULL); \
-    return code;                                                                        \
-  }
+    return code;)
 
-#define SETTLES(name, parameters, arguments, entries)     \
-  int MPI_##name parameters {                             \
-    Request* const taken = entries;                       \
-    return settle(taken, PMPI_##name arguments, handles); \
-  }
+#define SETTLES(name, parameters, arguments, entries) \
+  WRAPPER(name, parameters, \
+    Request* const taken = entries; \
+    return settle(taken, PMPI_##name arguments, handles);)
 
-/* clang-format off */
 #define SEND(name, immediate, init, N) \
   BOTH(name, immediate, (const void* s, N n, MPI_Datatype t, int to, int tag, MPI_Comm comm), \
        (s, n, t, to, tag, comm), message(comm, UNHANG_OP_SEND, to, tag)) \
@@ -429,7 +512,6 @@ EXCHANGES(UNCOUNTED, Isendrecv_c, Isendrecv_replace_c, MPI_Count)
 #endif
 
 BOTH(Barrier, Ibarrier, (MPI_Comm comm), (comm), plain(comm, UNHANG_OP_BARRIER))
-BLOCKING(Finalize, (void), (), plain(MPI_COMM_WORLD, UNHANG_OP_FINALIZE))
 
 MAKES_GROUP(Comm_dup, (MPI_Comm* made), (made))
 MAKES_GROUP(Comm_dup_with_info, (MPI_Info info, MPI_Comm* made), (info, made))
@@ -459,21 +541,28 @@ SETTLES(Cancel, (MPI_Request* handles), (handles), abandon(take(1, handles), 1))
 SETTLES(Request_free, (MPI_Request* handles), (handles), abandon(take(1, handles), 0))
 
 /* A thread that only looks for messages may yet answer one, and so free a rank that waits. */
-#define PROBES(name, parameters, arguments)               \
-  int MPI_##name parameters {                             \
+#define PROBES(name, parameters, arguments) \
+  WRAPPER(name, parameters, \
     if (world) unhang_recorder_doubt(world->recorder, 0); \
-    return PMPI_##name arguments;                         \
-  }
+    return PMPI_##name arguments;)
 PROBES(Probe, (int from, int tag, MPI_Comm comm, MPI_Status* s), (from, tag, comm, s))
 PROBES(Iprobe, (int from, int tag, MPI_Comm comm, int* found, MPI_Status* s),
        (from, tag, comm, found, s))
+
+WRAPPER(Init, (int* argc, char*** argv), return started(PMPI_Init(argc, argv));)
+WRAPPER(Init_thread, (int* argc, char*** argv, int required, int* provided),
+  return started(PMPI_Init_thread(argc, argv, required, provided));)
+WRAPPER(Finalize, (void),
+  const Posted posted = POST(plain(MPI_COMM_WORLD, UNHANG_OP_FINALIZE), UNHANG_CALL_BLOCKED);
+  return end(posted, FINALIZE());)
+WRAPPER(Abort, (MPI_Comm comm, int code),
+  unhang_mpi_aborting(code, NULL, 0);
+  return PMPI_Abort(comm, code);)
+WRAPPER(Comm_set_errhandler, (MPI_Comm comm, MPI_Errhandler handler),
+  return set_handler(comm, handler, chosen_handler);)
+WRAPPER(Comm_get_errhandler, (MPI_Comm comm, MPI_Errhandler* handler),
+  return get_handler(comm, handler);)
 /* clang-format on */
-
-int MPI_Init(int* argc, char*** argv) { return started(PMPI_Init(argc, argv)); }
-
-int MPI_Init_thread(int* argc, char*** argv, int required, int* provided) {
-  return started(PMPI_Init_thread(argc, argv, required, provided));
-}
 
 #ifdef __cplusplus
 }

@@ -4,12 +4,15 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU16, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use once_cell::race::OnceBox;
+
 use super::{CallState, Doubt, Doubts, Entry, Group, GroupRecord, Record, Recorder, Ticket};
 use crate::os::fork::{Origin, PerProcess};
 use crate::os::thread_id;
 use crate::{Error, Result};
 
 static PROCESS: PerProcess<Process> = PerProcess::new();
+static MAY_MISS_CALLS: OnceBox<fn() -> bool> = OnceBox::new();
 
 #[derive(Default)]
 struct Process {
@@ -140,6 +143,11 @@ pub fn doubt_all(doubts: Doubts) {
     PROCESS.get().doubts.fetch_or(doubts.0, SeqCst);
 }
 
+/// Has `may_miss_calls` asked whenever the record is read. A yes makes it incomplete for good.
+pub fn check_with(may_miss_calls: fn() -> bool) {
+    let _ = MAY_MISS_CALLS.set(Box::new(may_miss_calls));
+}
+
 /// How many calls the recorders have seen, sends and receives too. It only grows, and never waits.
 /// `None` while there is no recorder, and none has seen a call.
 pub fn total() -> Option<u64> {
@@ -164,6 +172,9 @@ pub fn blocked_at() -> Option<u64> {
 /// What this process has recorded. It never waits for a thread that records a call.
 pub fn recorded() -> Record {
     let process = PROCESS.get();
+    if MAY_MISS_CALLS.get().is_some_and(|may_miss| may_miss()) {
+        doubt_all(Doubt::Incomplete.into());
+    }
     let groups = process.groups().clone();
     let read = groups.iter().map(|listed| {
         let mut progress = listed.recorder.read();

@@ -123,7 +123,7 @@ pub unsafe extern "C" fn unhang_answer_free(answer: *mut unhang_answer) {
 }
 
 /// Runs the `unhang` command, and returns its exit status. It is for the main function of a
-/// binding's own command: it writes to descriptors 1 and 2, and may fork.
+/// binding's own command: it writes to descriptors 1 and 2, and may fork. `run` replaces the process.
 ///
 /// `arguments` are `count` strings, without the program's name. `findings`, which may be NULL, are
 /// lines that `doctor` prints after its own. All are only borrowed.

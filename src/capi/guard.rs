@@ -10,7 +10,8 @@ use super::pointers;
 use super::rank::{self, unhang_rank_info};
 use super::rendezvous_poll;
 use super::status::{UNHANG_OK, UNHANG_STOP, unhang_status};
-use crate::guard::{self, Guard, Step};
+use crate::guard::{self, Failure, Guard, Options, Step};
+use crate::mpi::linked::Ownership;
 use crate::os::signals;
 
 /// Wraps the life of a process group. It runs `clean` or `abort`, never both.
@@ -18,6 +19,30 @@ pub struct unhang_guard {
     pub(super) guard: Guard,
     /// Keeps the context until the guard is freed, even once no hook is left to run.
     _context: Option<Arc<Context>>,
+    _mpi: Option<Ownership>,
+}
+
+/// Reads the options, and makes the handle for the guard that `enter` gives.
+pub(super) unsafe fn create(
+    options: *const unhang_guard_options,
+    guard: *mut *mut unhang_guard,
+    enter: impl FnOnce(Options) -> crate::Result<(Guard, Option<Ownership>)>,
+) -> crate::Result<()> {
+    // SAFETY: the caller's pointers.
+    let (out, (options, mut contexts)) = unsafe {
+        (
+            pointers::new_handle(guard, "guard")?,
+            guard_options::read(options)?,
+        )
+    };
+    let (guard, mpi) = enter(options)?;
+    contexts.iter().for_each(|context| context.take());
+    *out = pointers::into_handle(unhang_guard {
+        guard,
+        _context: contexts.pop(),
+        _mpi: mpi,
+    });
+    Ok(())
 }
 
 /// The guard behind a handle that may be NULL.
@@ -56,22 +81,8 @@ pub unsafe extern "C" fn unhang_guard_new(
     options: *const unhang_guard_options,
     guard: *mut *mut unhang_guard,
 ) -> unhang_status {
-    call(|| {
-        // SAFETY: the caller's pointers.
-        let (out, (options, mut contexts)) = unsafe {
-            (
-                pointers::new_handle(guard, "guard")?,
-                guard_options::read(options)?,
-            )
-        };
-        let guard = Guard::new(options)?;
-        contexts.iter().for_each(|context| context.take());
-        *out = pointers::into_handle(unhang_guard {
-            guard,
-            _context: contexts.pop(),
-        });
-        Ok(())
-    })
+    // SAFETY: the caller's pointers.
+    call(|| unsafe { create(options, guard, |options| Ok((Guard::new(options)?, None))) })
 }
 
 /// Sets the lifeline up after entering, and waits up to `join_ms`. A NULL `rank` is detected.
@@ -174,6 +185,32 @@ pub unsafe extern "C" fn unhang_guard_adopt(guard: *mut unhang_guard, pid: i64) 
 pub unsafe extern "C" fn unhang_guard_finish(guard: *mut unhang_guard) -> unhang_status {
     // SAFETY: a live handle or NULL.
     call(|| unsafe { required(guard) }?.finish())
+}
+
+/// Leaves the guard as a trainer that returned `status`: 0 finishes it, and any other fails it.
+///
+/// Gives the status for main to return: 0, `UNHANG_EXIT_FOLLOWED`, or that of this rank's failure.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unhang_guard_leave(guard: *mut unhang_guard, status: i32) -> i32 {
+    call_or(guard::EXIT_FAILED, || {
+        // SAFETY: a live handle or NULL.
+        let guard = unsafe { required(guard) }?;
+        let left = match status {
+            0 => guard.finish(),
+            _ => guard.fail(Failure {
+                exit_status: Some(status as u8).filter(|&status| status != 0),
+                // It is how a trainer in C passes on a failed step.
+                is_printed: guard::failing_since().is_some(),
+                ..format!("the trainer returned status {status}").into()
+            }),
+        };
+        match guard.outcome() {
+            Ok(Some(outcome)) => Ok(outcome.exit_status),
+            Ok(None) => left.map(|()| status),
+            // A forked child that returns from main says nothing about the job.
+            Err(_) => Ok(status),
+        }
+    })
 }
 
 /// 1 if `rank` is known to have finished, or else 0. A NULL guard is the active one.

@@ -46,6 +46,10 @@ mod engine_call;
 mod recorder;
 
 mod keep;
+mod mpi;
+mod mpi_engine;
+/// cbindgen:ignore
+mod mpi_interposer;
 mod rendezvous_poll;
 mod section_server;
 mod terminate;

@@ -32,6 +32,29 @@ pub const UNHANG_STOP: unhang_status = 10;
 /// A bug in unhang.
 pub const UNHANG_INTERNAL: unhang_status = 11;
 
+/// The first number of this header's version. `unhang_version` gives the library's.
+pub const UNHANG_VERSION_MAJOR: u32 = 0;
+/// Its second number.
+pub const UNHANG_VERSION_MINOR: u32 = 1;
+/// Its third number.
+pub const UNHANG_VERSION_PATCH: u32 = 0;
+/// The three as one: major * 10000 + minor * 100 + patch.
+pub const UNHANG_VERSION_NUMBER: u32 = 100;
+
+/// cbindgen:ignore
+const _: () = {
+    const fn is(number: u32, text: &str) -> bool {
+        matches!(u32::from_str_radix(text, 10), Ok(read) if read == number)
+    }
+    assert!(
+        is(UNHANG_VERSION_MAJOR, env!("CARGO_PKG_VERSION_MAJOR"))
+            && is(UNHANG_VERSION_MINOR, env!("CARGO_PKG_VERSION_MINOR"))
+            && is(UNHANG_VERSION_PATCH, env!("CARGO_PKG_VERSION_PATCH"))
+            && UNHANG_VERSION_NUMBER
+                == UNHANG_VERSION_MAJOR * 10000 + UNHANG_VERSION_MINOR * 100 + UNHANG_VERSION_PATCH
+    );
+};
+
 /// A timeout or a limit that never runs out.
 pub const UNHANG_FOREVER: i64 = 9223372036854775807;
 /// A real zero, in an options field where 0 means the default.

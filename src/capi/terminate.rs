@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use super::boundary::call;
 use super::pointers;
 use super::status::unhang_status;
-use crate::os::loader;
+use crate::guard::Failure;
+use crate::os::{cxx, loader};
 use crate::{Error, Status, guard};
 
 /// A `std::terminate_handler`.
@@ -86,6 +87,30 @@ pub unsafe extern "C" fn unhang_catch_terminate(
         }
         Ok(())
     })
+}
+
+/// As `unhang_catch_terminate`, for a program that has none of our headers, and perhaps no C++.
+pub(super) fn catch_without_headers() {
+    extern "C" fn report() {
+        let Some(name) = cxx::exception_type() else {
+            return drop(guard::fail("std::terminate was called"));
+        };
+        let _ = guard::raise(Failure {
+            is_undescribed: true,
+            ..name.as_str().into()
+        });
+        let _ = guard::fail(match cxx::exception_text() {
+            Some(text) if !text.is_empty() && text != name => format!("{name}: {text}"),
+            _ => name,
+        });
+    }
+    if let Some(address) = cxx::set_terminate().filter(|&it| loader::keep_loaded(it)) {
+        // SAFETY: it is `std::set_terminate`.
+        unsafe {
+            let set_terminate = std::mem::transmute::<usize, unhang_set_terminate_fn>(address);
+            unhang_catch_terminate(set_terminate, Some(report));
+        }
+    }
 }
 
 extern "C" fn handler<const INDEX: usize>() {

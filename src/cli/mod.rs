@@ -4,6 +4,8 @@
 //! may import anything but `capi`.
 
 mod doctor;
+mod program;
+mod run;
 mod status;
 
 use std::ffi::OsString;
@@ -14,11 +16,12 @@ use crate::os::output;
 use crate::{Deadline, text};
 
 const USAGE: &str = "\
-usage: unhang status [OPTIONS]   show where every rank of a running job is
-       unhang doctor             show what unhang finds on this machine
+usage: unhang run PROGRAM [ARGS...]   run a program under the guard
+       unhang status [OPTIONS]        show where every rank of a running job is
+       unhang doctor                  show what unhang finds on this machine
        unhang --version
 
-`unhang COMMAND --help` says more. `unhang run` comes with the Python package.";
+`unhang COMMAND --help` says more.";
 
 const STDOUT: i32 = 1;
 
@@ -33,6 +36,9 @@ enum Refusal {
 pub fn main(arguments: Vec<OsString>, findings: &str) -> i32 {
     let mut parser = Parser::from_args(arguments);
     let outcome = match parser.next() {
+        Ok(Some(Arg::Value(name))) if name == "run" => {
+            run::run(parser.raw_args().into_iter().flatten().collect())
+        }
         Ok(Some(Arg::Value(name))) if name == "status" => status::run(&mut parser),
         Ok(Some(Arg::Value(name))) if name == "doctor" => doctor::run(&mut parser, findings),
         Ok(Some(Arg::Long("help") | Arg::Short('h'))) => print(&format!("{USAGE}\n")),

@@ -29,9 +29,11 @@ pub use api::{
     Guard, Protection, Section, Step, check, disarm, fail, has_finished, is_active, outcome,
     protect, raise, set_label, step, watch_signals,
 };
-pub(crate) use api::{failing_since, is_held_by_another_rank, leave_group, longest_section_beside};
+pub(crate) use api::{
+    failing_since, is_ahead_of_others, is_held_by_another_rank, leave_group, longest_section_beside,
+};
 pub use config::{Failure, Hook, OnDeadline, Options, Probe, Rendezvous, is_disabled};
-pub(crate) use config::{Group, HookKind, Sample, interfaces};
+pub(crate) use config::{Group, HookKind, Limits, Sample, interfaces};
 pub use policy::Outcome;
 pub use report::cause::{EXIT_FAILED, EXIT_FOLLOWED, EXIT_STALLED};
 

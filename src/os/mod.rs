@@ -4,9 +4,12 @@
 
 pub mod at_exit;
 pub mod bare_thread;
+pub mod cxx;
+pub mod exec;
 pub mod follow;
 pub mod fork;
 pub mod fork_lock;
+pub mod imports;
 pub mod interrupt;
 pub mod isolated;
 pub mod join;

@@ -4,6 +4,7 @@ import functools
 import re
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -28,12 +29,17 @@ class Mpi:
     compiler: str
     launcher: str
 
-    def command(self, *words):
-        flags = ["--oversubscribe", "--bind-to", "none"] if self.name == "openmpi" else []
-        return [self.launcher, *flags, "-n", "4", *words]
+    def compiler_for(self, language):
+        wrapper = {"c": "mpicc", "cpp": "mpicxx", "f90": "mpifort"}[language]
+        path = Path(self.compiler)
+        return path.with_name(path.name.replace("mpicxx", wrapper))
 
-    def run(self, *words, **env):
-        return run(self.command(*words), env=ENV | env)
+    def command(self, *words, ranks=4):
+        flags = ["--oversubscribe", "--bind-to", "none"] if self.name == "openmpi" else []
+        return [self.launcher, *flags, "-n", str(ranks), *words]
+
+    def run(self, *words, ranks=4, **env):
+        return run(self.command(*words, ranks=ranks), env=ENV | env)
 
 
 @functools.cache

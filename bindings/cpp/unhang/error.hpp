@@ -6,6 +6,11 @@
 #error "unhang's C++ headers need C++17: compile with -std=c++17 or later"
 #endif
 
+#ifndef __cpp_exceptions
+#error \
+    "unhang's C++ headers need exceptions: drop -fno-exceptions, or use unhang.h and unhang/mpi.h"
+#endif
+
 #include <unhang.h>
 
 #include <cstdint>

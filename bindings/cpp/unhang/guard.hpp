@@ -65,11 +65,9 @@ class Guard {
 
   Guard(const GuardOptions& options, const detail::Engine& engine) {
     auto hooks = std::make_unique<detail::HookList>();
-    hooks->add(UNHANG_HOOK_CLEAN, engine.before_clean);
     hooks->add(UNHANG_HOOK_CLEAN, options.clean);
     hooks->add(UNHANG_HOOK_CLEAN, engine.clean, engine.identity);
     hooks->add(UNHANG_HOOK_ON_FAILURE, options.on_failure);
-    hooks->add(UNHANG_HOOK_ON_FAILURE, engine.on_failure, engine.identity);
     hooks->add(UNHANG_HOOK_ABORT, engine.before_abort);
     hooks->add(UNHANG_HOOK_ABORT, options.abort);
     hooks->add(UNHANG_HOOK_ABORT, engine.abort, engine.identity);
@@ -78,11 +76,9 @@ class Guard {
 
     unhang_guard_options raw = settings(options);
     hooks->lend_to(raw);
-    raw.flags = engine.flags;
-    raw.scope = detail::text_field(engine.scope);
     raw.rank = rank.native();
     raw.rendezvous = rendezvous.native();
-    handle_ = detail::create<Owner>(unhang_guard_new, &raw);
+    handle_ = detail::create<Owner>(engine.enter, &raw);
     static_cast<void>(hooks.release());
     rendezvous.hand_over();
     detail::catch_terminate();

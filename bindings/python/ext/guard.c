@@ -261,6 +261,13 @@ static PyObject* disabled(PyObject* module, PyObject* unused) {
   return PyBool_FromLong(unhang_guard_disabled());
 }
 
+static PyObject* guard_process(PyObject* module, PyObject* unused) {
+  PyThreadState* thread = PyEval_SaveThread();
+  const unhang_status status = unhang_guard_process(0);
+  PyEval_RestoreThread(thread);
+  return status == UNHANG_OK ? Py_NewRef(Py_None) : unhang_py_raise(status);
+}
+
 static PyObject* leave_group(PyObject* module, PyObject* args) {
   const char* name;
   if (!PyArg_ParseTuple(args, "z", &name)) return NULL;
@@ -292,6 +299,7 @@ static PyMethodDef functions[] = {
     {"guard_failed_status", failed_status, METH_NOARGS, NULL},
     {"guard_rank_finished", rank_finished, METH_VARARGS, NULL},
     {"guard_disabled", disabled, METH_NOARGS, NULL},
+    {"guard_process", guard_process, METH_NOARGS, NULL},
     {0},
 };
 

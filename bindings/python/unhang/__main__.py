@@ -12,7 +12,7 @@ import unhang
 from unhang import _native
 
 USAGE = """\
-usage: unhang run SCRIPT [ARGS...]   run a training script under the guard
+usage: unhang run SCRIPT [ARGS...]   run a script or a program under the guard
        unhang status [OPTIONS]       show where every rank of a running job is
        unhang doctor                 show what unhang finds on this machine
        unhang --cmake-dir | --include-dir | --library | --version
@@ -29,6 +29,16 @@ _ANSWERS: dict[str, Callable[[], str]] = {
 }
 
 
+def _run_if_native(words: list[str]) -> int:
+    """Becomes the program that `words` name, or says why it cannot. Negative for a script."""
+    # Python ignores these two, and the program would inherit that.
+    earlier = {it: signal.signal(it, signal.SIG_DFL) for it in (signal.SIGPIPE, signal.SIGXFSZ)}
+    status = _native.command(tuple(map(os.fsencode, ["run", "--unless-python", *words])), b"")
+    for number, handler in earlier.items():
+        signal.signal(number, handler)
+    return status
+
+
 def main(argv: list[str] | None = None) -> int:
     """Runs the command line, and returns the exit status."""
     command, *rest = (sys.argv[1:] if argv is None else argv) or [""]
@@ -36,8 +46,8 @@ def main(argv: list[str] | None = None) -> int:
     if command.startswith(("--local-rank=", "--local_rank=")) and rest:
         command, rest = rest[0], [command, *rest[1:]] if rest[0] == "run" else rest[1:]
     if command == "run":
-        status: int = importlib.import_module("unhang._run").main(rest)
-        return status
+        status = _run_if_native(rest) if argv is None else -1
+        return status if status >= 0 else int(importlib.import_module("unhang._run").main(rest))
     if command in ("status", "doctor"):
         is_checkup = command == "doctor" and not rest
         findings = importlib.import_module("unhang._doctor").findings() if is_checkup else ""

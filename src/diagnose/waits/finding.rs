@@ -123,8 +123,13 @@ impl Finding {
                 let sides = self.list(|side| {
                     format!("{} called {}{}", side.ranks, side.signature(), site(side))
                 });
+                let has_ended = |side: &Side| side.call.operation == Operation::Finalize;
+                let hint = match self.sides.iter().any(has_ended) {
+                    true => "; uneven input ends one rank's loop early in this way",
+                    false => "",
+                };
                 format!(
-                    "collective {} of group {} differs: {sides}",
+                    "collective {} of group {} differs: {sides}{hint}",
                     first.call.number,
                     first.short_group()
                 )

@@ -113,6 +113,18 @@ pub fn is_held_by_another_rank() -> bool {
     active::get().is_some_and(|runtime| runtime.read().policy().is_held_by_another_rank())
 }
 
+/// Whether this rank has finished, every rank has joined, and one of them is still at work.
+pub fn is_ahead_of_others() -> bool {
+    active::get().is_some_and(|runtime| {
+        let state = runtime.read();
+        let (replica, rank) = (state.policy().replica(), state.policy().rank().rank);
+        let at_work = replica.joined().without(replica.finished());
+        replica.finished().contains(rank)
+            && matches!(state.lifeline_outcome(), Some(Ok(())))
+            && !at_work.without(replica.gone()).is_empty()
+    })
+}
+
 /// Tells the job that this rank makes no more collectives on this group, or on any that it has.
 pub fn leave_group(name: Option<String>) {
     if let Some(runtime) = active::get()

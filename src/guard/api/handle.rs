@@ -239,7 +239,7 @@ impl Guard {
                 leaving::raise(&runtime, failure.into());
                 leaving::unwind(&runtime, member);
             }
-            None => drop(member.run(HookKind::Clean, |_, _| {})),
+            None => member.clean_after_failure(),
         }
         Ok(())
     }

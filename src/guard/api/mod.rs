@@ -10,8 +10,8 @@ mod leaving;
 mod section;
 
 pub use current::{
-    Step, check, disarm, fail, has_finished, is_active, outcome, raise, set_label, step,
-    watch_signals,
+    Step, check, disarm, fail, has_finished, is_active, is_ahead_of_others, outcome, raise,
+    set_label, step, watch_signals,
 };
 pub(crate) use current::{
     failing_since, is_held_by_another_rank, leave_group, longest_section_beside,

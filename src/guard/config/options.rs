@@ -12,6 +12,8 @@ pub struct Hook {
     pub(crate) run: Box<dyn FnOnce() -> Result<()> + Send>,
     /// Tells that nested guards were given the same hook.
     pub(crate) identity: Option<[u64; 2]>,
+    /// Whether any failure skips it, even under a disabled guard or in an earlier hook.
+    pub(crate) needs_success: bool,
 }
 
 impl Hook {
@@ -20,6 +22,15 @@ impl Hook {
         Self {
             run: Box::new(run),
             identity: None,
+            needs_success: false,
+        }
+    }
+
+    /// A `clean` that could hang after a failure, and so hide it.
+    pub(crate) fn after_success(run: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
+        Self {
+            needs_success: true,
+            ..Self::new(run)
         }
     }
 }

@@ -103,11 +103,24 @@ impl Member {
             Err(panic) => Some(Error::from_panic(Status::Failed, &*panic)),
         };
         let mut first = None;
-        for error in self.take(kind).into_iter().filter_map(error_of) {
-            report(&error, first.is_none());
-            first.get_or_insert(error);
+        for hook in self.take(kind) {
+            if !(hook.needs_success && first.is_some())
+                && let Some(error) = error_of(hook)
+            {
+                report(&error, first.is_none());
+                first.get_or_insert(error);
+            }
         }
         first.map_or(Ok(()), Err)
+    }
+
+    /// Runs `clean` as a `finally` would, for a disabled guard that has failed.
+    pub fn clean_after_failure(&self) {
+        let mut hooks = self.take(HookKind::Clean);
+        hooks.retain(|hook| !hook.needs_success);
+        let left = hooks.into_iter().map(|hook| (HookKind::Clean, hook));
+        self.hooks.lock().extend(left);
+        let _ = self.run(HookKind::Clean, |_, _| {});
     }
 
     #[inline]

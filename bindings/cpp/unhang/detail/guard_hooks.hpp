@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <string>
 #include <vector>
 
 #include <unhang/error.hpp>
@@ -13,14 +12,12 @@ namespace unhang::detail {
 
 /// What MPI or c10d adds to a guard. Its hooks run before or after the program's own.
 struct Engine {
-  std::function<void()> before_clean = {};
   std::function<void()> clean = {};
   std::function<void()> before_abort = {};
   std::function<void()> abort = {};
-  std::function<void()> on_failure = {};
   const void* identity = nullptr;  ///< Hooks for what an outer guard has too are left to that one.
-  std::uint64_t flags = 0;
-  std::string scope = {};
+  std::function<unhang_status(const unhang_guard_options*, unhang_guard**)> enter =
+      unhang_guard_new;
 };
 
 class HookList {

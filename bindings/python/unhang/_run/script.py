@@ -51,7 +51,7 @@ def parse(argv: list[str]) -> Callable[[], None]:
     except OSError as error:
         raise OSError(
             f"cannot open {os.path.abspath(first)!r}: {error.strerror}. "
-            "Give the path of a Python script, or -m and the name of a module"
+            "Give the path of a script or a program, or -m and the name of a module"
         ) from None
     return functools.partial(_run_file, first, source, rest)
 

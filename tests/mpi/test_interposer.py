@@ -1,0 +1,165 @@
+"""`mpirun unhang run PROGRAM`, on real ranks of programs that know nothing of unhang."""
+
+import json
+import re
+import sys
+
+import pytest
+from mpi_programs import (
+    build,
+    check_named_by_all,
+    check_uneven_input_is_proven,
+    command,
+    each_mpi,
+    launch,
+    ranks_that_said,
+)
+
+from mpi_support import ENV, find_mpi
+from native_support import CC
+from support import run, run_ok
+
+# The first test also builds the library.
+pytestmark = pytest.mark.timeout(600)
+
+SOON = {"UNHANG_DEADLOCK": 1}
+
+
+def guarded(mpi, program, scenario, **env):
+    return launch(mpi, *command(), program, scenario, **env)
+
+
+def check_ended_well(result):
+    assert (result.returncode, ranks_that_said("done", result)) == (0, [0, 1, 2])
+    assert "unhang" not in result.stderr
+
+
+@each_mpi
+@pytest.mark.parametrize("scenario", ["healthy", "finalize-at-exit"])
+def test_a_healthy_job_ends_well_in_silence(mpi, scenario):
+    check_ended_well(guarded(mpi, build(mpi), scenario))
+
+
+# row: `mpirun -n 8 unhang run ./trainer ARGS`
+@each_mpi
+@pytest.mark.parametrize(
+    ("scenario", "cause"),
+    [
+        ("abort", "the program called MPI_Abort with code 7"),
+        ("fatal", r"fatal MPI error 2: .*[Ii]nvalid count.*_Send"),
+        ("exit", r"the program called exit\(3\)"),
+        ("unfinalized", "the program exited without calling MPI_Finalize"),
+        ("throw", "std::length_error: tensor 7 is too long"),
+    ],
+)
+def test_every_rank_names_the_cause(mpi, scenario, cause, tmp_path):
+    program = build(mpi, "cpp" if scenario == "throw" else "c")
+    # The rank that exits with 0 must outlast the others, and no other must end before the culprit.
+    grace = 1 if scenario == "unfinalized" else 30
+    result = guarded(mpi, program, scenario, UNHANG_GRACE=grace, UNHANG_REPORT=tmp_path / "report")
+    check_named_by_all(result, cause)
+    assert json.loads((tmp_path / "report").read_text())["rank"] == 1
+    if mpi == "openmpi" and scenario in ("abort", "fatal", "exit"):
+        assert result.returncode == {"abort": 7, "fatal": 2, "exit": 3}[scenario]
+
+
+def test_pythons_command_does_the_same():
+    python = [sys.executable, "-m", "unhang", "run"]
+    result = launch("mpich", *python, build("mpich"), "abort")
+    check_named_by_all(result, "the program called MPI_Abort with code 7")
+
+
+@pytest.mark.parametrize(("mpi", "scenario"), [("openmpi", "fatal"), ("mpich", "abort")])
+def test_an_abort_waits_for_a_peers_section(mpi, scenario):
+    result = guarded(mpi, build(mpi, "c", "-DWITH_SECTION"), scenario, TEST_SAVES=1)
+    check_named_by_all(result, ".*MPI")
+    assert ranks_that_said("saved", result) == [0]
+
+
+@each_mpi
+def test_an_early_finalize_is_a_proven_mismatch_though_a_plugin_made_calls(mpi, tmp_path):
+    plugin = build(mpi, "c", "-shared", "-fPIC", source="plugin.c")
+    env = SOON | {"TEST_PLUGIN": plugin, "UNHANG_REPORT": tmp_path / "report"}
+    result = guarded(mpi, build(mpi), "uneven", **env)
+    check_uneven_input_is_proven(result, "8 bytes, float64")
+    assert re.search(r"all_reduce \(.*\) at trainer.c:\d+ in sum", result.stderr)
+    report = json.loads((tmp_path / "report").read_text())
+    assert (report["kind"], report["rank"]) == ("mismatch", 1)
+
+
+@pytest.mark.parametrize(
+    ("mpi", "bindings", "scenario"),
+    [
+        ("openmpi", "mpi", "uneven"),
+        ("openmpi", "mpi_f08", "abort"),
+        ("mpich", "mpi", "exit"),
+        ("mpich", "mpi_f08", "uneven"),
+    ],
+)
+def test_fortran_gets_the_same(mpi, bindings, scenario):
+    program = build(mpi, "f90", f"-DBINDINGS={bindings}", source="trainer.F90")
+    check_ended_well(guarded(mpi, program, "healthy"))
+    result = guarded(mpi, program, scenario, **SOON)
+    if scenario == "uneven":
+        check_uneven_input_is_proven(result)
+    else:
+        check_named_by_all(result, r"the program called (?:MPI_Abort with code 7|exit\(3\))")
+
+
+def test_a_programs_own_wrappers_still_run_and_hide_nothing():
+    # It is at a fixed address and fully bound, which changes how its imports lie.
+    flags = ["-DWITH_WRAPPERS", "-no-pie", "-fno-pie", "-fno-plt", "-Wl,-z,now,-z,relro"]
+    program = build("openmpi", "c", *flags)
+    result = guarded("openmpi", program, "healthy")
+    check_ended_well(result)
+    assert result.stdout.count("own-init") == 3
+    assert ranks_that_said("own-sum", result) == [0, 0, 1, 1, 2, 2]
+    assert ranks_that_said("own-finalize", result) == [0, 1, 2]
+    check_uneven_input_is_proven(guarded("openmpi", program, "uneven", **SOON))
+
+
+def test_a_program_with_its_own_guard_keeps_it():
+    program = build("mpich", "c", "-DWITH_GUARD")
+    result = guarded("mpich", program, "healthy")
+    assert (result.returncode, result.stderr) == (0, "")
+    check_named_by_all(guarded("mpich", program, "returns"), "the trainer returned status 4")
+
+
+@each_mpi
+@pytest.mark.parametrize("is_wrapped", [(0, 1, 1), (1, 0, 0)])
+def test_a_job_in_which_only_some_ranks_are_wrapped_ends_well(mpi, is_wrapped):
+    ranks = [[*(command() if it else []), build(mpi), "healthy"] for it in is_wrapped]
+    words = [*ranks[0], ":", "-n", 1, *ranks[1], ":", "-n", 1, *ranks[2]]
+    result = launch(mpi, *words, ranks=1, UNHANG_JOIN=0.2)
+    assert (result.returncode, ranks_that_said("done", result)) == (0, [0, 1, 2])
+
+
+def test_a_directory_may_take_the_place_of_the_name_service(tmp_path):
+    result = guarded("mpich", build("mpich"), "abort", UNHANG_RENDEZVOUS=tmp_path / "cards")
+    check_named_by_all(result, "the program called MPI_Abort")
+    assert (tmp_path / "cards").is_dir()
+
+
+def test_one_rank_alone_need_not_finalize():
+    result = run([*command(), build("mpich"), "none-finalizes"], env=ENV)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_an_mpi_that_is_opened_later_is_found(tmp_path):
+    (tmp_path / "host.c").write_text("""
+        #include <dlfcn.h>
+        int main(int argc, char** argv) {
+          dlclose(dlopen(argv[1], RTLD_NOW));
+          ((void (*)(void))dlsym(dlopen(argv[1], RTLD_NOW), "abort_on_rank_one"))();
+        }""")
+    run_ok([CC, tmp_path / "host.c", "-ldl", "-o", tmp_path / "host"])
+    plugin = build("mpich", "c", "-shared", "-fPIC", source="plugin.c")
+    check_named_by_all(guarded("mpich", tmp_path / "host", plugin), "the program called MPI_Abort")
+
+
+def test_another_mpis_launcher_is_named():
+    find_mpi("mpich")
+    result = launch("openmpi", *command(), build("mpich"), "healthy", ranks=2)
+    assert result.returncode == 0
+    assert "the launcher started 2 ranks" in result.stderr
+    assert "the program uses MPICH, so start it with that MPI's mpirun" in result.stderr
