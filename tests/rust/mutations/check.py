@@ -19,7 +19,7 @@ COPY = ROOT / "build/loom"
 def copy_crate():
     shutil.rmtree(COPY / "src", ignore_errors=True)
     # With fresh timestamps, as cargo goes by them.
-    for folder in ("src", "benches"):
+    for folder in ("src", "benches", "include", "bindings/mpi", "bindings/cpp"):
         shutil.copytree(ROOT / folder, COPY / folder, copy_function=shutil.copy, dirs_exist_ok=True)
     for name in ("Cargo.toml", "Cargo.lock", "build.rs"):
         shutil.copy(ROOT / name, COPY)
