@@ -77,6 +77,20 @@ def shapes_that_vary_and_outgrow_the_slots(device):
     dataset = [torch.arange(1 + (i % 7) * i * 40) for i in range(120)]
     compare(device, dataset, batch_size=2, collate_fn=pad)
 
+    # No pinned memory is freed in mid-training, where that can deadlock with a collective.
+    loader = DataLoader([torch.ones(4**size) for size in range(3, 7)], device="cuda")
+    others, known = set(feeds()), set()
+    for _ in loader:
+        known |= set(feeds()) - others
+    assert len(known) == 4 and known <= set(feeds())
+    assert not any(feed.wait(0.02) for feed in loader._idle_stage._outgrown)
+
+
+def worker_processes(device):
+    dataset = images(40)
+    ours = DataLoader(dataset, 4, num_workers=2, multiprocessing_context="fork", device="cuda")
+    assert_same(list(ours), list(data.DataLoader(dataset, 4)), device)
+
 
 def iterable_datasets(device):
     class Rows(data.IterableDataset):
@@ -145,6 +159,7 @@ CHECKS = [
     tuples_dicts_and_every_dtype,
     shapes_that_vary_and_outgrow_the_slots,
     iterable_datasets,
+    worker_processes,
     a_slow_batch_still_gets_a_slot,
     one_feed_serves_every_epoch,
     two_passes_at_once_and_a_resume,

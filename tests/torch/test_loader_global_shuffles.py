@@ -1,5 +1,6 @@
 """Workers that split their samples by a global generator's numbers must all get the same ones."""
 
+import contextlib
 import itertools
 import random
 import threading
@@ -121,6 +122,42 @@ def test_a_later_epoch_of_persistent_workers_resumes_whole(taken):
     second.close()
 
 
+@contextlib.contextmanager
+def numpy_kept():
+    state = numpy.random.get_state()
+    yield
+    numpy.random.set_state(state)
+
+
+@contextlib.contextmanager
+def python_kept():
+    state = random.getstate()
+    yield
+    random.setstate(state)
+
+
+class LeavesNoTrace(ShuffledByShard):
+    def __iter__(self):
+        kept, seed = {
+            "python": (python_kept, random.seed),
+            "numpy": (numpy_kept, numpy.random.seed),
+            "torch": (lambda: torch.random.fork_rng([]), torch.default_generator.manual_seed),
+        }[self.generator]
+        for start in range(0, 36, 12):
+            with kept():
+                seed(start)
+                time.sleep(0.002)  # opening the shard, while another worker may run
+                order = PERMUTATIONS[self.generator](12)
+            yield from share_of([start + index for index in order])
+
+
+@pytest.mark.parametrize("generator", PERMUTATIONS)
+def test_a_shuffle_that_puts_the_generator_back_gives_the_stock_loaders_samples(generator):
+    expected = train(data.DataLoader, LeavesNoTrace(generator))
+    with pytest.warns(UserWarning, match="one at a time.*multiprocessing_context"):
+        assert train(DataLoader, LeavesNoTrace(generator)) == expected
+
+
 class Notes(data.IterableDataset):
     def __init__(self, note):
         self.note = note
@@ -141,6 +178,7 @@ def test_other_workers_still_read_ahead(draw, initialize):
     dataset = Notes(lambda place: read.append((place, draw())))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "the DataLoader's workers")
+        warnings.filterwarnings("ignore", "a DataLoader's threads draw")
         batches = iter(DataLoader(dataset, None, num_workers=2, worker_init_fn=initialize))
         assert next(batches) == 0
     wait_until(lambda: len(read) >= 4, "samples that nobody has asked for")

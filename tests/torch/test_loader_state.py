@@ -97,6 +97,11 @@ def seeded():
 CASES = {
     "shuffled": lambda: {"shuffle": True},
     "generator": lambda: {"shuffle": True, "generator": seeded()},
+    "generator, whole batches": lambda: {
+        "dataset": range(4),
+        "shuffle": True,
+        "generator": seeded(),
+    },
     "weighted": lambda: {"sampler": data.WeightedRandomSampler(range(11), 11)},
     "distributed": lambda: {"sampler": data.DistributedSampler(range(11), 2, 1)},
     "own generators": lambda: {"sampler": OwnGenerators()},
@@ -329,7 +334,7 @@ def test_the_state_goes_through_a_distributed_checkpoint(tmp_path):
     [
         (lambda state: None, "takes the dict.*not NoneType"),
         (lambda state: {"loader": state}, r"not the state.*\['loader'\]"),
-        (lambda state: state | {"version": 2}, "version 2, newer.*upgrade unhang"),
+        (lambda state: state | {"version": 3}, "version 3, newer.*upgrade unhang"),
         (lambda state: state | {"version": "one"}, "damaged.*earlier checkpoint"),
         (lambda state: state | {"consumed": -1}, "damaged.*earlier checkpoint"),
         (lambda state: state | {"detail": state["detail"][:-9]}, "damaged"),
@@ -357,7 +362,11 @@ def test_a_bad_state_is_refused_and_changes_nothing(damage, message):
         ({"dataset": Sharded(11)}, {"dataset": Sharded(11), "num_workers": 2}, "num_workers 0"),
         ({"dataset": Sharded(11)}, {"dataset": Sharded(1)}, "2 samples into.*now has 1"),
         (
-            {"sampler": data.DistributedSampler(range(11), 2, 0)},
+            {
+                "sampler": data.DistributedSampler(range(11), 2, 0),
+                "num_workers": 1,
+                "in_order": False,
+            },
             {"sampler": data.DistributedSampler(range(11), 3, 0)},
             "num_replicas 2",
         ),
@@ -377,3 +386,25 @@ def test_a_stored_version_1_state_still_resumes(case):
     loader = make(**CASES[case](), num_workers=2)
     loader.load_state_dict(stored["state"])
     assert plain(loader) + plain(loader) == stored["batches that follow"]
+
+
+STORED_2 = {
+    "dealt anew": lambda: {"sampler": data.DistributedSampler(range(11), 2, 0)},
+    "iterable, processes": lambda: {
+        "dataset": ShufflesItsShare(),
+        "num_workers": 1,
+        "multiprocessing_context": "fork",
+        "persistent_workers": True,
+    },
+    "iterable, between epochs": lambda: {"dataset": Stateful(), "num_workers": 1},
+}
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("case", STORED_2)
+def test_a_stored_version_2_state_still_resumes(case):
+    stored = json.loads((ROOT / "tests/formats/loader_state_v2.json").read_text())[case]
+    loader = make(**STORED_2[case]())
+    loader.load_state_dict(stored["state"])
+    assert plain(loader) + plain(loader) == stored["batches that follow"]
+    loader.close()

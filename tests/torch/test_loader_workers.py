@@ -79,7 +79,7 @@ def test_a_thread_that_a_worker_starts_belongs_to_that_worker(helper):
     assert in_a_thread(get_worker_info() for _ in [0]) == [None]
 
 
-@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded", "ignore:a DataLoader's thr")
 def test_a_stock_loader_inside_a_worker_has_workers_of_its_own():
     inner = data.DataLoader(Sharded(4), None, num_workers=2, multiprocessing_context="fork")
     assert list(DataLoader(Calls(1, lambda _: list(inner)), None, num_workers=1)) == [[0, 1, 2, 3]]
@@ -317,7 +317,9 @@ def test_errors_of_iterables_collate_fn_and_worker_init_fn_say_where():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"multiprocessing_context": "spawn", "num_workers": 1}, "threads.*unhang.prefetch"),
+        ({"multiprocessing_context": "thread", "num_workers": 1}, "valid start method"),
+        ({"multiprocessing_context": " Fork "}, "num_workers > 0"),
+        ({"replay": "yes"}, "True, False or None, not 'yes'"),
         ({"timeout": 1}, "add workers"),
         ({"num_workers": -1}, "num_workers must be 0 or more, not -1"),
         ({"num_workers": "4"}, "num_workers must be an integer, not '4'"),

@@ -275,9 +275,18 @@ THREADING_EXIT = Patch(
 
 _PER_THREAD = "answers on a worker thread as it would in a worker process"
 _SHARES_MEMORY = "workers put their batches in shared memory, which is slower"
-_RESUMES = "moves a loader that was saved at an epoch's last batch on to the next epoch"
+_RESUMES = "resumes a loader at an epoch's end, and on another number of ranks"
 _EMPTY_EPOCH = "a resume from the end of an epoch starts with an empty one"
-_LOAD_STATES = "utilities.combined_loader:CombinedLoader._load_state_dicts"
+_LOAD_STATES = "loops.fit_loop:_FitLoop._load_combined_loader_states"
+_FETCH = "loops.fetchers:_PrefetchDataFetcher.__next__"
+_AHEAD = ("keeps a batch that was taken ahead out of the loader's state", "a resume skips a batch")
+_GATES = (
+    "keeps a call from changing the padding and truncation of another thread's",
+    "threads that share a fast tokenizer can get batches of the wrong length",
+)
+_KEEPS = ("keeps unhang's loader inside the wrapper", "a stock loader takes its place")
+_STATES = ("gives the wrapper the loader's own state", "a prepared loader cannot resume")
+_ADAPTER = "accelerate.data_loader:DataLoaderAdapter"
 
 WORKER_INFO = Patch(
     "torch.utils.data._utils.worker:get_worker_info",
@@ -305,6 +314,43 @@ NEW_SHARED = Patch(
 LIGHTNING_RESUME = Patch(f"lightning.pytorch.{_LOAD_STATES}", _RESUMES, _EMPTY_EPOCH, "self")
 PYTORCH_LIGHTNING_RESUME = Patch(
     f"pytorch_lightning.{_LOAD_STATES}", _RESUMES, _EMPTY_EPOCH, "self"
+)
+LIGHTNING_FETCH = Patch(f"lightning.pytorch.{_FETCH}", *_AHEAD, "self")
+PYTORCH_LIGHTNING_FETCH = Patch(f"pytorch_lightning.{_FETCH}", *_AHEAD, "self")
+TOKENIZER_CALL = Patch(
+    "transformers.tokenization_utils_base:PreTrainedTokenizerBase.__call__", *_GATES, "self text"
+)
+TOKENIZER_ENCODE = Patch(
+    "transformers.tokenization_utils_tokenizers:TokenizersBackend._encode_plus",
+    *_GATES,
+    "self text",
+    since=(5, 0),
+)
+OLD_TOKENIZER_ENCODE = Patch(
+    "transformers.tokenization_utils_fast:PreTrainedTokenizerFast._batch_encode_plus",
+    *_GATES,
+    "self",
+    until=(5, 0),
+)
+ACCELERATE_PREPARE = Patch("accelerate.data_loader:prepare_data_loader", *_KEEPS, "dataloader")
+ACCELERATE_SKIP = Patch("accelerate.data_loader:skip_first_batches", *_KEEPS, "dataloader")
+ACCELERATE_BEGIN = Patch(
+    "accelerate.data_loader:DataLoaderStateMixin.begin",
+    "gives the loader the wrapper's number for the epoch",
+    "sample_seed() differs after Trainer resumes",
+    "self",
+)
+ACCELERATE_NOTE_STATE = Patch(f"{_ADAPTER}._update_state_dict", *_AHEAD, "self")
+ACCELERATE_DISPATCH = Patch(
+    "accelerate.data_loader:DataLoaderDispatcher._fetch_batches", *_AHEAD, "self iterator"
+)
+ACCELERATE_STATE = Patch(f"{_ADAPTER}.state_dict", *_STATES, "self")
+ACCELERATE_LOAD_STATE = Patch(f"{_ADAPTER}.load_state_dict", *_STATES, "self state_dict")
+ACCELERATOR_PREPARE = Patch(
+    "accelerate.accelerator:Accelerator.prepare_data_loader",
+    "adds the loader's state to save_state() and load_state()",
+    "those leave the loader's state out",
+    "self",
 )
 
 # ---- A guard with stop signals ----

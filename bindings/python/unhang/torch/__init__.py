@@ -1,4 +1,4 @@
-"""unhang for PyTorch: the guard, a data loader on threads, and the C++ operators."""
+"""unhang for PyTorch: the guard, a data loader, and the C++ operators."""
 
 from __future__ import annotations
 
@@ -34,16 +34,28 @@ if not _native.guard_disabled():
 
 if TYPE_CHECKING:
     from ._guard.guard import guard
+    from ._loader.compare import Comparison, compare_workers
     from ._loader.iterator import LoaderStats
     from ._loader.loader import DataLoader
     from ._loader.worker import sample_generator, sample_seed
     from ._ops import load_ops
 
-__all__ = ["DataLoader", "LoaderStats", "guard", "load_ops", "sample_generator", "sample_seed"]
+__all__ = [
+    "Comparison",
+    "DataLoader",
+    "LoaderStats",
+    "compare_workers",
+    "guard",
+    "load_ops",
+    "sample_generator",
+    "sample_seed",
+]
 
 _HOMES = {
+    "Comparison": "._loader.compare",
     "DataLoader": "._loader.loader",
     "LoaderStats": "._loader.iterator",
+    "compare_workers": "._loader.compare",
     "guard": "._guard.guard",
     "load_ops": "._ops",
     "sample_generator": "._loader.worker",

@@ -25,8 +25,8 @@ import unhang
 import unhang.cuda
 
 from .collate import Rows, is_plain
-from .worker_group import NAME
-from .worker_info import stack_as_the_trainer
+from .maps import NAME
+from .threads.worker_info import stack_as_the_trainer
 
 _ALIGNMENT = 256
 _SPARE_SLOTS = 2  # for batches whose copy out of the slot is still queued on the trainer's stream
@@ -133,6 +133,9 @@ class Stage:
         self._slots = in_flight + _SPARE_SLOTS
         self._pid = os.getpid()
         self._feed: unhang.cuda.Feed | None = None
+        # Freeing pinned memory waits for every running kernel, and may hold up the launch of the
+        # collective that such a kernel is waiting for. So these go only with the stage.
+        self._outgrown: list[unhang.cuda.Feed] = []
         self._growing = threading.Lock()
 
     def serves(self, device: torch.device, in_flight: int) -> bool:
@@ -173,20 +176,14 @@ class Stage:
             return outline, slot.send(nbytes)
 
     def _acquire(self, nbytes: int) -> Any:
-        while True:
-            with self._growing:
-                feed = outgrown = self._feed
-                if feed is None or feed.slot_bytes < nbytes:
-                    size = nbytes if feed is None else int(nbytes * _GROWTH)
-                    feed = unhang.cuda.Feed(self.device, size, slots=self._slots, name=NAME)
-                    self._feed = feed
-                    if outgrown is not None:
-                        outgrown.close()
-            try:
-                return feed.acquire()
-            except unhang.Closed:
-                if feed is self._feed:
-                    raise
+        with self._growing:
+            feed = self._feed
+            if feed is None or feed.slot_bytes < nbytes:
+                size = nbytes if feed is None else int(nbytes * _GROWTH)
+                self._outgrown += [] if feed is None else [feed]
+                feed = unhang.cuda.Feed(self.device, size, slots=self._slots, name=NAME)
+                self._feed = feed
+        return feed.acquire()
 
     def unpack(self, packed: tuple[Any, Any]) -> Any:
         """On the trainer's thread: gives the batch on the device, without waiting for it."""

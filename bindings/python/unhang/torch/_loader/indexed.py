@@ -1,8 +1,7 @@
-"""One epoch of a map-style dataset: any free worker takes the next batch of indices."""
+"""One epoch of a map-style dataset: a batch is owed until it has reached the trainer."""
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +9,11 @@ from .fetch import END, Failure
 from .order import Order
 from .state import Position
 from .worker import Worker, call_as
-from .worker_group import WorkerGroup, take, timed_out
 
 Task = tuple[int, Any]
 
 
-class _Indexed:
+class Indexed:
     def __init__(self, order: Order, position: Position) -> None:
         self._order = order
         self._position = position
@@ -37,7 +35,7 @@ class _Indexed:
         return batch
 
 
-class InlineIndexed(_Indexed):
+class InlineIndexed(Indexed):
     """With no workers, the trainer's own thread loads each batch when it is asked for."""
 
     def __init__(
@@ -59,49 +57,3 @@ class InlineIndexed(_Indexed):
 
     def abandon(self) -> list[Any]:
         return []
-
-
-class ThreadedIndexed(_Indexed):
-    def __init__(
-        self,
-        order: Order,
-        position: Position,
-        fetch: Callable[[Task], Task],
-        group: WorkerGroup,
-        loader: Any,
-    ) -> None:
-        super().__init__(order, position)
-        self._timeout = loader.timeout or None
-        self._tasks: collections.deque[Task | None] = collections.deque()
-        self._drawing = True
-        self._topped_up = False
-        in_flight = loader.prefetch_factor * loader.num_workers
-        for _ in range(in_flight):
-            self._top_up()
-        # The map never takes more than `in_flight` ahead of the trainer, and `next` adds a task
-        # before it makes room for one, so no worker ever finds the deque empty.
-        self._results = group.pools[0].map(
-            fetch, iter(self._tasks.popleft, None), buffersize=in_flight, ordered=loader.in_order
-        )
-
-    def _top_up(self) -> None:
-        if self._drawing:
-            task = self._order.draw()
-            self._tasks.append(task)
-            self._drawing = task is not None
-
-    def next(self) -> Any:
-        if self._failed is not None:
-            self._settle_failure()
-        if not self._topped_up:
-            self._top_up()
-            self._topped_up = True
-        try:
-            result = take(self._results, self._timeout)
-        except TimeoutError:
-            raise timed_out(self._timeout, f"batch {min(self._position.owed)}") from None
-        self._topped_up = False
-        return END if result is END else self._deliver(*result)
-
-    def abandon(self) -> list[Any]:
-        return [self._results]

@@ -1,4 +1,4 @@
-"""One pass over a loader. Its threads stop at the end, on `close()`, and when it is dropped."""
+"""One pass over a loader. Its workers stop at the end, on `close()`, and when it is dropped."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch.utils.data import IterableDataset
@@ -19,16 +19,31 @@ import unhang
 from unhang import _native
 
 from .collate import collate_on_host
-from .fetch import END, Failure, Pack, Reader, indexed_fetcher
-from .indexed import InlineIndexed, ThreadedIndexed
-from .streamed import InlineStreamed, ThreadedStreamed
+from .fetch import END, Failure, Pack, indexed_fetcher
+from .indexed import InlineIndexed
+from .maps import stop_maps
+from .order import Order
+from .processes.epochs import Mail, ProcessIndexed, ProcessStreamed
+from .processes.group import ProcessGroup
+from .reader import Reader
+from .streamed import InlineStreamed
+from .threads.group import ThreadGroup
+from .threads.hazards import Watch
+from .threads.indexed import ThreadedIndexed
+from .threads.streamed import ThreadedStreamed
+from .threads.turns import Turns
 from .worker import Worker
-from .worker_group import WorkerGroup, stop_maps
 
 if TYPE_CHECKING:
     from .device import Stage
 
-Epoch = InlineIndexed | ThreadedIndexed | InlineStreamed | ThreadedStreamed
+
+class Epoch(Protocol):
+    def next(self) -> Any:
+        """A batch, a `Failure` or END."""
+
+    def abandon(self) -> list[Any]:
+        """Signals the workers, and gives the maps that are to be stopped."""
 
 
 @dataclasses.dataclass
@@ -58,7 +73,7 @@ def _collate_and_pin(device: int, collate: Callable[[Any], Any], samples: Any) -
 class LoaderIterator(Iterator[Any]):
     def __init__(self, loader: Any, lazy: bool) -> None:
         self._epoch: Epoch | None = None
-        self._group: WorkerGroup | None = None
+        self._group: ThreadGroup | ProcessGroup | None = None
         self._stage: Stage | None = None
         self._closed = False
         self._cut_short_because = ""
@@ -80,37 +95,62 @@ class LoaderIterator(Iterator[Any]):
 
     def _make_epoch(self) -> Epoch:
         loader, history = self._loader, self._loader._history
-        pack = self._choose_pack()
+        is_iterable = isinstance(loader.dataset, IterableDataset)
+        # Only the workers that began a stream's epoch know its parts.
+        resumed = is_iterable and history.loaded and history.loaded.position
+        count = loader.num_workers
+        count = len(resumed.shares) if count and resumed and resumed.shares else count
+        pack = self._choose_pack(count)
         order = history.begin_epoch(loader)
-        assert history.position is not None and history.base_seed is not None
         self._position = position = history.position
-        key = history.key()
-        if loader.num_workers:
-            self._group = loader._workers_for(history.base_seed)
-        workers = (
-            self._group.workers if self._group else [Worker(loader.dataset, loader.collate_fn)]
-        )
+        if not count:
+            worker = Worker(loader.dataset, loader.collate_fn)
+            if is_iterable:
+                reader = Reader(worker, 0, history.plan(loader), pack, self._uncollected)
+                return InlineStreamed(position, reader, history.stream)
+            batched = loader.batch_sampler is not None
+            fetch = indexed_fetcher(history.key(), batched, pack, self._uncollected)
+            return InlineIndexed(order, position, fetch, worker)
+        self._group = group = loader._workers_for(count, history.base_seed)
+        if isinstance(group, ThreadGroup):
+            return self._on_threads(group, order, pack)
+        mail = Mail(group, position, loader, pack, self._uncollected)
+        try:
+            mail.begin(history.plan(loader))
+            return (
+                ProcessStreamed(position, mail)
+                if is_iterable
+                else ProcessIndexed(order, position, mail)
+            )
+        except BaseException:
+            mail.replies.cancel()
+            raise
+
+    def _on_threads(self, group: ThreadGroup, order: Order, pack: Pack) -> Epoch:
+        loader, position = self._loader, self._position
+        watch = Watch(loader, group.workers, is_on=not loader._was_watched)
+        loader._was_watched = True
+        plan = loader._history.plan(loader)
         if isinstance(loader.dataset, IterableDataset):
             readers = [
-                Reader(worker, (history.rank(), index), loader, pack, self._uncollected)
-                for index, worker in enumerate(workers)
+                Reader(worker, index, plan, pack, self._uncollected)
+                for index, worker in enumerate(group.workers)
             ]
-            if self._group:
-                return ThreadedStreamed(position, key, readers, self._group, loader)
-            return InlineStreamed(position, key, readers[0], history.stream)
-        fetch = indexed_fetcher(key, loader, pack, self._uncollected)
-        if self._group:
-            return ThreadedIndexed(order, position, fetch, self._group, loader)
-        return InlineIndexed(order, position, fetch, workers[0])
+            return ThreadedStreamed(position, readers, group, loader, watch)
+        position.shares = []  # those of worker processes
+        turns = Turns().run if loader.num_workers > 1 else None
+        batched = loader.batch_sampler is not None
+        fetch = indexed_fetcher(plan.key, batched, pack, self._uncollected, turns)
+        return ThreadedIndexed(order, position, fetch, group, loader, watch)
 
-    def _choose_pack(self) -> Pack:
+    def _choose_pack(self, workers: int) -> Pack:
         loader = self._loader
         if loader.device is not None and torch.device(loader.device).type == "cuda":
             from . import device
 
             target = device.resolve(torch.device(loader.device))
             # One more than the workers hold: the trainer's batch has a slot until it is unpacked.
-            in_flight = (loader.prefetch_factor or 0) * loader.num_workers + 1
+            in_flight = (loader.prefetch_factor or 0) * workers + 1
             stage: Stage | None = loader._idle_stage
             loader._idle_stage = None
             if stage is None or not stage.serves(target, in_flight):
@@ -179,11 +219,14 @@ class LoaderIterator(Iterator[Any]):
         self._epoch = self._group = self._stage = None
         if self._pid != os.getpid():
             return []
+        maps = [] if epoch is None else epoch.abandon()
+        for results in maps:
+            results.cancel()
         if group is not None and group is not self._loader._worker_group:
             group.close()
         if stage is not None:
             self._loader._idle_stage = stage
-        return [] if epoch is None else epoch.abandon()
+        return maps
 
     def __enter__(self) -> LoaderIterator:
         return self
@@ -194,6 +237,5 @@ class LoaderIterator(Iterator[Any]):
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At shutdown the threads have been stopped, and this module's globals may be gone.
         if not is_finalizing():
-            # Unlike `close`, a `break` does not wait for a slow sample.
-            for results in self._release():
-                results.cancel()
+            # Unlike `close`, a `break` does not wait for a thread's slow sample.
+            self._release()

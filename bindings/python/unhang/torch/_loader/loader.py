@@ -1,32 +1,42 @@
-"""PyTorch's loader on threads: the same arguments and order, no processes, and exact resume."""
+"""PyTorch's loader on threads or on processes: the same arguments and order, and exact resume."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
-import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.utils.data import Dataset, IterableDataset, IterDataPipe, Sampler
 
 from unhang import _arguments
-from unhang._patches import apply, table
 
+from . import accelerate, lightning
 from .history import History
 from .iterator import LoaderIterator, LoaderStats
-from .worker_group import WorkerGroup
+from .processes.group import ProcessGroup
+from .threads.group import ThreadGroup
 
 if TYPE_CHECKING:
     from .device import Stage
 
 T_co = TypeVar("T_co", covariant=True)
 
-_USE_PROCESSES = "wrap a stock loader: unhang.prefetch(torch.utils.data.DataLoader(...))"
+_USE_STOCK = "wrap a stock loader: unhang.prefetch(torch.utils.data.DataLoader(...))"
+# The arguments that a loader keeps as it got them, and the two that only this one has.
+_KEPT = ["num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"]
+_KEPT += [
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory_device",
+    "in_order",
+]
+_OWN = ("device", "replay")
 
 
 def _check_device(device: Any) -> None:
@@ -39,10 +49,12 @@ def _check_device(device: Any) -> None:
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
-    """`torch.utils.data.DataLoader`, with threads for workers.
+    """`torch.utils.data.DataLoader`, which resumes exactly and leaves no worker behind.
 
-    The workers share a map-style dataset, so its `__getitem__` must be thread-safe. With
-    `device="cuda"`, batches arrive on the GPU.
+    The workers are processes if `multiprocessing_context` is given. Otherwise they are threads,
+    which share a map-style dataset, so its `__getitem__` must be thread-safe. With
+    `device="cuda"`, batches arrive on the GPU. With `replay=True`, a resume reads an iterable
+    dataset again rather than trust its own state.
     """
 
     def __init__(
@@ -58,7 +70,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
-        multiprocessing_context: None = None,
+        multiprocessing_context: str | BaseContext | None = None,
         generator: torch.Generator | None = None,
         *,
         prefetch_factor: int | None = None,
@@ -66,21 +78,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         pin_memory_device: str = "",
         in_order: bool = True,
         device: torch.device | str | int | None = None,
+        replay: bool | None = None,
     ) -> None:
-        if multiprocessing_context is not None:
-            raise ValueError(
-                f"multiprocessing_context={multiprocessing_context!r} cannot be honoured, because "
-                f"the workers are threads: leave it out, or {_USE_PROCESSES}"
-            )
+        if replay not in (None, True, False):
+            raise TypeError(f"replay must be True, False or None, not {replay!r}")
+        if isinstance(multiprocessing_context, str):
+            multiprocessing_context = multiprocessing_context.strip().lower()
         if isinstance(dataset, IterDataPipe):
             raise TypeError(
-                f"a DataPipe ({type(dataset).__name__}) cannot be sharded between threads: "
-                f"write it as an IterableDataset, or {_USE_PROCESSES}"
+                f"a DataPipe ({type(dataset).__name__}) cannot be sharded between these workers: "
+                f"write it as an IterableDataset, or {_USE_STOCK}"
             )
         if pin_memory_device and not pin_memory_device.startswith("cuda"):
             raise ValueError(
                 f"pin_memory_device={pin_memory_device!r} cannot be honoured, because memory is "
-                f"pinned only for CUDA: leave it out, or {_USE_PROCESSES}"
+                f"pinned only for CUDA: leave it out, or {_USE_STOCK}"
             )
         _arguments.integer(num_workers, "num_workers", 0)
         if prefetch_factor is not None:
@@ -105,7 +117,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             drop_last,
             timeout,
             worker_init_fn,
-            None,
+            multiprocessing_context,
             generator,
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
@@ -113,18 +125,44 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
         )
         self.device = device
+        self.replay = replay
+        self._was_watched = False
         self._history = History()
         self._stats = LoaderStats()
-        self._worker_group: WorkerGroup | None = None
+        self._worker_group: ThreadGroup | ProcessGroup | None = None
         self._idle_stage: Stage | None = None
         self._passes: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
 
+    @staticmethod
+    def from_loader(loader: Any, **changes: Any) -> Any:
+        """This kind of loader, with the arguments of a stock one and then with `changes`.
+
+        A loader that Accelerate has prepared keeps its wrapper, and is changed in place.
+        """
+        if accelerate.is_prepared(loader):
+            return accelerate.adopt(
+                loader, DataLoader.from_loader(loader.base_dataloader, **changes)
+            )
+        if not isinstance(loader, torch.utils.data.DataLoader):
+            raise TypeError(f"from_loader() takes a DataLoader, not {type(loader).__name__}")
+        names = [*_KEPT, *(_OWN if isinstance(loader, DataLoader) else ())]
+        if isinstance(loader.dataset, IterableDataset):
+            names += ["batch_size", "drop_last"]
+        elif loader.batch_size is None and loader.batch_sampler is not None:
+            names += ["batch_sampler"]
+        else:
+            names += ["sampler", "batch_size", "drop_last"]
+        arguments = {name: getattr(loader, name) for name in ("dataset", *names)}
+        return DataLoader(**arguments | changes)
+
     def check_worker_number_rationality(self) -> None:
-        """More threads than cores is no mistake when they wait for storage."""
+        """More workers than cores is no mistake when they wait for storage."""
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
-        if self.persistent_workers and isinstance(self.dataset, IterableDataset):
+        is_iterable = isinstance(self.dataset, IterableDataset)
+        if self.persistent_workers and (is_iterable or self.multiprocessing_context is not None):
             self._end_passes("a newer one has taken its workers")
+        self._history.held = None
         self._history.choose_generators()
         # A resumed epoch begins at its first batch: Lightning calls `set_epoch` after `iter`.
         iterator = LoaderIterator(self, lazy=self._history.loaded is not None)
@@ -153,13 +191,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Makes the next `for` over the loader go on from a saved place.
 
-        With `strict=False`, a sampler that cannot repeat its order is not an error.
+        With `strict=False`, an epoch that cannot be resumed exactly is not an error.
         """
         self._history.load(self, state_dict, strict)
         self._stop_workers("a state was loaded")
 
     def close(self) -> None:
-        """Stops every thread and frees the pinned slots. The loader can be iterated again."""
+        """Stops every worker and frees the pinned slots. The loader can be iterated again."""
         self._stop_workers("the loader was closed")
         self._idle_stage = None
 
@@ -173,11 +211,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if group is not None:
             group.close()
 
-    def _workers_for(self, base_seed: int) -> WorkerGroup:
-        if not self.persistent_workers:
-            return WorkerGroup(self, base_seed)
-        if self._worker_group is None or self._worker_group.pid != os.getpid():
-            self._worker_group = WorkerGroup(self, base_seed)
+    def _workers_for(self, count: int, base_seed: int) -> ThreadGroup | ProcessGroup:
+        kind = ThreadGroup if self.multiprocessing_context is None else ProcessGroup
+        if not self.persistent_workers or count != self.num_workers:
+            return kind(self, count, base_seed)
+        if self._worker_group is not None and not self._worker_group.can_serve():
+            self._worker_group.close()
+            self._worker_group = None
+        if self._worker_group is None:
+            self._worker_group = kind(self, count, base_seed)
         return self._worker_group
 
     def __getstate__(self) -> dict[str, Any]:
@@ -185,21 +227,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return vars(self) | unshared | {"_history": copy.deepcopy(self._history)}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(replay=None, _was_watched=False)  # for one that release 0.1.0 pickled
         vars(self).update(attributes, _worker_group=None, _passes=weakref.WeakSet())
 
 
-def _resume_as_lightning_does(load: Callable[..., None]) -> Callable[..., None]:
-    """Lightning never asks for the batch after an epoch's last, and resumes at the next epoch."""
-
-    @functools.wraps(load)
-    def load_states(combined: Any, *args: Any, **kwargs: Any) -> None:
-        load(combined, *args, **kwargs)
-        for loader in combined.flattened:
-            if isinstance(loader, DataLoader):
-                loader._history.skip_spent_epoch(loader)
-
-    return load_states
-
-
-apply.wrap(table.LIGHTNING_RESUME, _resume_as_lightning_does)
-apply.wrap(table.PYTORCH_LIGHTNING_RESUME, _resume_as_lightning_does)
+accelerate.install(DataLoader.from_loader)
+lightning.install()

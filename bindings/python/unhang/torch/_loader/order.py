@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,8 +16,9 @@ from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, Sampl
 
 from .fetch import END
 from .randomness import Stream, draw_seed, read_globals, read_own, write_own
+from .resplit import split_of
 from .state import Position, Start
-from .worker import plain_index
+from .worker import fingerprint
 
 
 def generator_owners(loader: Any) -> dict[str, object]:
@@ -37,15 +37,12 @@ def generator_owners(loader: Any) -> dict[str, object]:
     return owners
 
 
-def fingerprint(ends: list[Any]) -> int:
-    return zlib.crc32(repr(plain_index(ends)).encode())
-
-
 class Order:
     def __init__(self, loader: Any, position: Position, stream: Stream | None) -> None:
         """`stream` stands in for the global generators, in a run that was resumed without them."""
         self._sampler = loader._index_sampler
         self._owners = generator_owners(loader)
+        self._split = split_of(loader) if position.resplit else None
         self._position = position
         self._stream = stream
         self._indices: Iterator[Any] = iter(())
@@ -65,12 +62,17 @@ class Order:
         position.drawn, position.owed = 0, set()
         write_own(self._owners, position.start.own)
         with Stream(position.start.shared).lent():
-            self._indices = iter(self._sampler)
+            if position.resplit is not None and self._split is not None:
+                self._indices = self._split.deal(position.resplit, strict)
+            else:
+                self._indices = iter(self._sampler)
             while position.drawn < drawn and (task := self._draw()) is not None:
                 if task[0] in owed:
                     self._again.insert(0, task)
                 else:
                     position.owed.remove(task[0])
+            if position.drained:
+                self._indices = iter(())  # `now` has the numbers that a sampler draws as it ends
         write_own(self._owners, now.own)
         if strict and position.fingerprint not in (None, fingerprint(position.ends)):
             raise ValueError(
@@ -91,7 +93,7 @@ class Order:
         number = position.drawn
         indices = next(self._indices, END) if number else self._draw_first()
         if indices is END:
-            self._indices = iter(())
+            self._indices, position.drained = iter(()), True
             return None
         last = indices
         if type(indices) is list:
@@ -107,7 +109,7 @@ class Order:
         position.start = position.start or self._start()
         take = functools.partial(next, self._indices, END)
         inner = self._sampler.sampler if type(self._sampler) is BatchSampler else self._sampler
-        if type(inner) is not RandomSampler or inner.generator is not None:
+        if position.resplit or type(inner) is not RandomSampler or inner.generator is not None:
             return take()
         # The sampler would draw this seed itself. Drawn here it is known for certain, even if
         # another loader's workers use the global generator at the same moment.

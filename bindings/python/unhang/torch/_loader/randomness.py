@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import base64
 import contextlib
-import copy
+import ctypes
 import random
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeVar
@@ -23,8 +23,6 @@ States = dict[str, Any]
 
 # After this many draws in a row that use no global generator, a sampler is taken not to need them.
 _PATIENCE = 8
-# How many random words one worker may be ahead of another, and still be seen to share its seed.
-_LEAD_WORDS = 1 << 20
 
 
 def _encode(raw: bytes) -> str:
@@ -48,10 +46,11 @@ def _native(value: Any) -> Any:
     return value
 
 
-def _read(source: Any) -> Any:
+def read_state(source: Any) -> Any:
     """The state of a generator, or None for any other object."""
     if isinstance(source, torch.Generator):
-        return _encode(bytes(source.get_state().tolist()))
+        state = source.get_state()
+        return _encode(ctypes.string_at(state.data_ptr(), state.nbytes))
     if source is random or type(source) is random.Random:
         version, words, gauss = source.getstate()
         return [version, _encode(array.array("I", words).tobytes()), gauss]
@@ -63,7 +62,7 @@ def _read(source: Any) -> Any:
     return None
 
 
-def _write(source: Any, state: Any) -> None:
+def write_state(source: Any, state: Any) -> None:
     if isinstance(source, torch.Generator):
         source.set_state(torch.frombuffer(bytearray(base64.b64decode(state)), dtype=torch.uint8))
     elif source is random or isinstance(source, random.Random):
@@ -77,15 +76,30 @@ def _write(source: Any, state: Any) -> None:
 _GLOBALS: dict[str, Any] = {"torch": torch.default_generator, "python": random}
 if numpy is not None:
     _GLOBALS["numpy"] = numpy.random
+_KINDS: tuple[type, ...] = (torch.Generator,)
+_BEHIND_MODULES = [torch.default_generator, random.random.__self__]  # type: ignore[attr-defined]
+if numpy is not None:
+    _KINDS += (numpy.random.RandomState, numpy.random.Generator)
+    _BEHIND_MODULES.append(numpy.random.mtrand._rand)
+
+
+def is_own_generator(value: Any) -> bool:
+    """Whether it is a random generator, and none of the global ones."""
+    is_generator = type(value) is random.Random or issubclass(type(value), _KINDS)
+    return is_generator and not any(value is shared for shared in _BEHIND_MODULES)
 
 
 def read_globals(names: Container[str] = _GLOBALS) -> States:
-    return {name: _read(source) for name, source in _GLOBALS.items() if name in names}
+    return {name: read_state(source) for name, source in _GLOBALS.items() if name in names}
 
 
-def _write_globals(states: States) -> None:
+def write_globals(states: States) -> None:
     for name in states.keys() & _GLOBALS.keys():
-        _write(_GLOBALS[name], states[name])
+        write_state(_GLOBALS[name], states[name])
+
+
+def is_epoch(name: str, value: Any) -> bool:
+    return name in ("epoch", "_epoch") and type(value) is int
 
 
 def read_own(owners: Mapping[str, object]) -> States:
@@ -93,13 +107,16 @@ def read_own(owners: Mapping[str, object]) -> States:
     states = {}
     for path, owner in owners.items():
         for name, value in list(getattr(owner, "__dict__", {}).items()):
-            state = value if name in ("epoch", "_epoch") and type(value) is int else _read(value)
-            if state is not None and not any(value is shared for shared in _GLOBALS.values()):
-                states[f"{path}.{name}"] = state
+            if is_epoch(name, value):
+                states[f"{path}.{name}"] = value
+            elif is_own_generator(value):
+                states[f"{path}.{name}"] = read_state(value)
     return states
 
 
-def write_own(owners: Mapping[str, object], states: States) -> None:
+def write_own(owners: Mapping[str, object], states: States) -> States:
+    """Gives back the states whose generators are not there, as some are made on first use."""
+    missing = {}
     for key, state in states.items():
         path, name = key.rsplit(".", 1)
         owner: Any = owners.get(path)
@@ -108,37 +125,18 @@ def write_own(owners: Mapping[str, object], states: States) -> None:
             if value is not None and value != state:
                 if hasattr(owner, "set_epoch"):
                     owner.set_epoch(state)
-                setattr(owner, name, state)
-        elif _read(value) is not None:
-            _write(value, state)
+                if getattr(owner, name) != state:
+                    setattr(owner, name, state)
+        elif is_own_generator(value):
+            write_state(value, state)
+        else:
+            missing[key] = state
+    return missing
 
 
 def only_epochs(states: States) -> States:
     """What is left of `read_own` without the generators."""
     return {key: state for key, state in states.items() if isinstance(state, int)}
-
-
-def _torch_seed(state: Any) -> int:
-    generator = torch.Generator()
-    _write(generator, state)
-    return generator.initial_seed()
-
-
-def _next_words(name: str, state: Any, count: int) -> bytes:
-    source: Any = random.Random() if name == "python" else numpy.random.RandomState()
-    _write(source, state)
-    return bytes(source.randbytes(4 * count) if name == "python" else source.bytes(4 * count))
-
-
-def share_a_seed(name: str, first: Any, second: Any) -> bool:
-    """Whether two states of one global generator are places in the same sequence."""
-    if name == "torch":
-        return _torch_seed(first) == _torch_seed(second)
-    # The others do not keep their seed, so look for the one's next numbers among the other's.
-    return any(
-        _next_words(name, ahead, 4) in _next_words(name, behind, _LEAD_WORDS)
-        for behind, ahead in ((first, second), (second, first))
-    )
 
 
 class Stream:
@@ -156,31 +154,25 @@ class Stream:
     def for_worker(cls, base_seed: int, worker: int) -> Stream:
         """Seeded as PyTorch seeds a worker process."""
         states = {
-            "torch": _read(torch.Generator().manual_seed(base_seed + worker)),
-            "python": _read(random.Random(base_seed + worker)),
+            "torch": read_state(torch.Generator().manual_seed(base_seed + worker)),
+            "python": read_state(random.Random(base_seed + worker)),
         }
         if numpy is not None:
             words = stock_worker._generate_state(base_seed, worker)  # type: ignore[no-untyped-call]
-            states["numpy"] = _read(numpy.random.RandomState(words))
+            states["numpy"] = read_state(numpy.random.RandomState(words))
         return cls(states)
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
         theirs = read_globals(self.states)
-        _write_globals(self.states)
+        write_globals(self.states)
         self.is_lent = True
         try:
             yield
         finally:
             self.states = read_globals(self.states)
             self.is_lent = False
-            _write_globals(theirs)
-
-    def initial_seed(self) -> int:
-        """What `torch.initial_seed()` gives while this is lent."""
-        if self.is_lent:
-            return torch.default_generator.initial_seed()
-        return _torch_seed(self.states["torch"])
+            write_globals(theirs)
 
     def wake(self) -> None:
         self._patience = _PATIENCE
@@ -194,19 +186,6 @@ class Stream:
             taken = take()
         self._patience = self._patience - 1 if self.states == before else _PATIENCE
         return taken
-
-
-@contextlib.contextmanager
-def accelerator_seeds_kept() -> Iterator[None]:
-    """Undoes what `torch.manual_seed` does to the GPUs, and starts none of them."""
-    with contextlib.ExitStack() as undo:
-        for backend in (torch.cuda, torch.xpu):
-            if backend.is_initialized():
-                undo.callback(backend.set_rng_state_all, backend.get_rng_state_all())
-            elif (waiting := getattr(backend, "_lazy_seed_tracker", None)) is not None:
-                # A seed is only noted until the device starts.
-                undo.callback(vars(waiting).update, copy.copy(vars(waiting)))
-        yield
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import hashlib
 import operator
 import threading
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
+from . import survey
+
 T = TypeVar("T")
 
 
 class Worker:
-    """One worker thread, or the trainer's own when there are none (`info` is then None)."""
+    """One worker, or the trainer's own thread when there are none (`info` is then None)."""
 
     __slots__ = ("collate", "dataset", "generator", "index", "info", "key")
 
@@ -28,7 +31,7 @@ class Worker:
 
     def owners(self) -> dict[str, object]:
         """The objects whose generators and `epoch` belong in a saved state."""
-        return {"dataset": self.dataset}
+        return survey.owners({"dataset": self.dataset})
 
 
 class _Current(threading.local):
@@ -53,6 +56,10 @@ def plain_index(index: Any) -> Any:
     if hasattr(index, "__dict__"):
         return plain_index(vars(index))
     return type(index).__name__
+
+
+def fingerprint(ends: list[Any]) -> int:
+    return zlib.crc32(repr(plain_index(ends)).encode())
 
 
 def _loading(caller: str) -> Worker:

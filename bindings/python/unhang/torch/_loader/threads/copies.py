@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from .collate import is_plain
-from .randomness import numpy
+from ..collate import is_plain
+from ..messages import USE_PROCESSES
+from ..randomness import numpy
 
 _ATOMS = {str, bytes, int, float, bool, type(None)}
 _OPAQUE = (type, types.FunctionType, types.BuiltinFunctionType, types.GeneratorType)
@@ -84,7 +85,8 @@ def copy_for_workers(dataset: Any, count: int, why: str) -> list[Any]:
         raise TypeError(
             f"each worker needs its own copy of {why}, but this {type(dataset).__name__} cannot be "
             f"copied ({error}). Open files, locks and connections in __iter__ or worker_init_fn "
-            "and not in __init__, or give the class a __deepcopy__, or pass num_workers=0"
+            "and not in __init__, or give the class a __deepcopy__, or pass num_workers=0, or "
+            + USE_PROCESSES
         ) from error
     return copies
 

@@ -18,7 +18,8 @@ from torch.utils.data._utils import worker as stock_worker
 
 from unhang._patches import apply, table
 
-from .randomness import Stream
+from ..randomness import Stream
+from .seeds import initial_seed
 
 
 class Identity:
@@ -90,7 +91,7 @@ def _thread_info() -> Any:
 def _thread_seed() -> int:
     if (identity := _identity()) is None:
         return torch.default_generator.initial_seed()
-    return identity.stream.initial_seed() if identity.stream else int(identity.info.seed)
+    return initial_seed(identity.stream) if identity.stream else int(identity.info.seed)
 
 
 def _answer() -> Any:

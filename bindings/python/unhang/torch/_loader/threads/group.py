@@ -7,7 +7,6 @@ import ctypes
 import functools
 import os
 import queue
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,14 +16,16 @@ from torch.utils.data._utils.worker import WorkerInfo
 
 import unhang
 
-from . import worker_info
+from ..fetch import Failure
+from ..maps import NAME
+from ..messages import timed_out
+from ..randomness import Stream, read_own
+from ..state import Start
+from ..worker import Worker, current
+from . import tokenizers, worker_info
 from .copies import copy_for_workers, rebound, run_on_copy
-from .fetch import END, Failure
-from .randomness import Stream, accelerator_seeds_kept
-from .worker import Worker, current
-
-NAME = "DataLoader"
-_STOP_SECONDS = 1.0
+from .hazards import ProcessWide
+from .seeds import accelerator_seeds_kept
 
 
 @functools.cache
@@ -67,45 +68,21 @@ class _InitCall:
             self.outcome.put(None)
 
 
-def timed_out(seconds: float | None, what: str) -> RuntimeError:
-    return RuntimeError(
-        f"DataLoader timed out after {seconds} seconds, waiting for {what}: "
-        "raise `timeout`, or pass timeout=0 to wait for as long as it takes"
-    )
-
-
-def take(results: unhang.Stream[Any], timeout: float | None) -> Any:
-    """A map's next result, or END. Raises TimeoutError."""
-    if timeout is None:
-        return next(results, END)
-    try:
-        return results.get(timeout)
-    except StopIteration:
-        return END
-
-
-def stop_maps(maps: list[unhang.Stream[Any]]) -> None:
-    """Signals them all, then waits for them under one deadline."""
-    for results in maps:
-        results.cancel()
-    end = time.monotonic() + _STOP_SECONDS
-    for results in maps:
-        results.close(max(0.0, end - time.monotonic()))
-
-
-class WorkerGroup:
+class ThreadGroup:
     """A map-style dataset gets one pool. An iterable one gets a one-thread pool for each copy."""
 
-    def __init__(self, loader: DataLoader[Any], base_seed: int) -> None:
-        dataset, count, initialize = loader.dataset, loader.num_workers, loader.worker_init_fn
+    def __init__(self, loader: DataLoader[Any], count: int, base_seed: int) -> None:
+        dataset, initialize = loader.dataset, loader.worker_init_fn
         iterable = isinstance(dataset, IterableDataset)
         worker_info.make_per_thread()
+        tokenizers.make_thread_safe()
         if iterable:
             worker_info.reach_plain_threads()
         self.pid = os.getpid()
         self.pools: list[unhang.Pool] = []
         self.streams: list[Stream] = []
         self.workers: list[Worker] = []
+        self.carried: list[Any] = [None] * count  # each copy's own state after its last epoch
         self.draws_globally = False  # whether an iterable dataset has used a global generator
         self.seeded_alike = False  # whether its copies also get the same numbers from it
         datasets = [dataset] * count
@@ -132,8 +109,12 @@ class WorkerGroup:
                     size, initializer=_enter, initargs=share, thread_name_prefix=NAME
                 )
                 self.pools.append(pool)
-            for init, stream in zip(inits, self.streams, strict=False):
-                self._wait_for(init, stream, loader.timeout or None)
+            if inits:
+                process_wide = ProcessWide(initialize, dataset)
+                for init, stream in zip(inits, self.streams, strict=True):
+                    self._wait_for(init, stream, loader.timeout or None)
+                    process_wide.look()
+                process_wide.judge()
             undo.pop_all()
         # The first worker's global generators, before its dataset has drawn from them.
         self.unused_states = self.streams[0].states if self.streams else {}
@@ -148,6 +129,18 @@ class WorkerGroup:
                 raise timed_out(timeout, "worker_init_fn") from None
         if failure is not None:
             failure.throw()
+
+    def can_serve(self) -> bool:
+        return self.pid == os.getpid()
+
+    def standing(self) -> list[Start]:
+        """Where the copies of an iterable dataset stand, for the next epoch."""
+        if not isinstance(self.workers[0].dataset, IterableDataset):
+            return []
+        return [
+            Start(stream.states if self.draws_globally else {}, read_own(worker.owners()), state)
+            for worker, stream, state in zip(self.workers, self.streams, self.carried, strict=True)
+        ]
 
     def close(self) -> None:
         pools, self.pools = self.pools, []

@@ -1,0 +1,233 @@
+"""Worker processes report what goes wrong, stop at once, and never outlive their rank."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+
+import pytest
+import torch
+from loader_support import Calls, Sharded, nothing_is_left  # noqa: F401
+from torch.utils import data
+
+import unhang
+from support import clean_env, wait_until
+from unhang.torch import DataLoader, sample_seed
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"),
+]
+FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture(autouse=True)
+def no_worker_is_left():
+    others = set(multiprocessing.active_children())
+    yield
+    assert set(multiprocessing.active_children()) <= others
+
+
+def make(dataset, batch_size=None, **options):
+    options = {"num_workers": 2, "multiprocessing_context": "fork", **options}
+    return DataLoader(dataset, batch_size, **options)
+
+
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.every_torch
+def test_a_worker_is_a_process_with_the_users_dataset_and_the_loaders_sample_seeds():
+    def sample(_):
+        info = data.get_worker_info()
+        return os.getpid(), info.id, info.dataset is dataset, sample_seed()
+
+    dataset, runs = Calls(4, sample), []
+    for context in ("fork", None):
+        torch.manual_seed(0)
+        runs.append(list(zip(*make(dataset, multiprocessing_context=context), strict=True)))
+    pids, ids, is_own, seeds = runs[0]
+    assert len({*pids, os.getpid()}) == 3 and ids == (0, 1, 0, 1) and all(is_own)
+    assert seeds == runs[1][3]
+
+
+class NeedsTwo(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+
+
+def test_an_error_or_a_batch_that_cannot_be_sent_arrives_in_its_place():
+    def corrupt_sample(index):
+        if index in (1, 2, 3):
+            raise {1: KeyError("label"), 2: SystemExit(0), 3: NeedsTwo("odd", "one")}[index]
+        return threading.Lock() if index == 4 else index
+
+    batches = iter(make(Calls(6, corrupt_sample)))
+    assert next(batches) == 0
+    for kind, words in [
+        (KeyError, ["in corrupt_sample", "at index 1 "]),
+        (RuntimeError, ["SystemExit was raised"]),
+        (RuntimeError, ["NeedsTwo: odd one", "at index 3 "]),
+        (TypeError, ["cannot pickle", "as worker 0 sent a batch"]),
+    ]:
+        with pytest.raises(kind) as caught:
+            next(batches)
+        assert all(word in "".join(traceback.format_exception(caught.value)) for word in words)
+    assert list(batches) == [5]
+
+
+def test_an_error_of_worker_init_fn_ends_the_pass():
+    with iter(make(range(4), worker_init_fn=lambda worker: 1 // worker)) as batches:
+        with pytest.raises(ZeroDivisionError):
+            next(batches)
+        with pytest.raises(RuntimeError, match="worker_init_fn failed in worker 0"):
+            next(batches)
+
+
+@pytest.mark.parametrize(
+    ("die", "words"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by signal: Killed"),
+        (lambda: os._exit(0), "exit code 0"),
+    ],
+)
+def test_a_death_is_raised_by_next_alone_and_the_state_resumes_at_its_batch(die, words):
+    may_die, has_died = FORK.Semaphore(0), FORK.RawValue("b")
+
+    def sample(index):
+        if index == 3 and not has_died.value and may_die.acquire(timeout=60):
+            has_died.value = True
+            die()
+        return index, os.getpid()
+
+    loader = make(Calls(8, sample), persistent_workers=True)
+    batches = iter(loader)
+    pid = list(itertools.islice(batches, 3))[1][1]
+    may_die.release()
+    wait_until(lambda: not is_running(pid), "the worker's death")
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=rf"\(pid {pid}\).*{words}.*worker 1"):
+            next(batches)
+    loader.load_state_dict(loader.state_dict())
+    assert [index for index, _ in loader] == [3, 4, 5, 6, 7]
+    loader.close()
+
+
+@pytest.mark.every_torch
+def test_stuck_workers_are_unwound_or_killed_and_a_stream_is_closed():
+    stuck, unwound = FORK.Semaphore(0), FORK.RawArray("b", 3)
+
+    class Stuck(data.IterableDataset):
+        def __iter__(self):
+            worker = data.get_worker_info().id
+            try:
+                if worker == 2:
+                    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+                stuck.release()
+                yield from itertools.count() if worker == 0 else [threading.Event().wait()]
+            finally:
+                unwound[worker] = True
+
+    # Only workers that get the time can be seen to use it.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("unhang.torch._loader.processes.group._STOP_SECONDS", 60)
+        for _ in make(Stuck(), num_workers=1):
+            break
+    assert list(unwound) == [True, False, False]
+
+    others = set(multiprocessing.active_children())
+    with iter(make(Stuck(), num_workers=3)):
+        assert all(stuck.acquire(timeout=60) for _ in range(4))
+        workers = set(multiprocessing.active_children()) - others
+        second = sorted(workers, key=lambda worker: worker._identity)[1]
+        os.kill(second.pid, signal.SIGRTMAX - 1)
+        wait_until(lambda: unwound[1], "worker 1 to unwind")
+    assert len(workers) == 3 and not any(is_running(worker.pid) for worker in workers)
+
+
+def test_a_timeout_and_ctrl_c_lose_no_batch_and_a_cancel_is_an_error():
+    begun, go = FORK.Semaphore(0), FORK.Event()
+    loader = make(Calls(4, lambda i: begun.release() or (go.wait(60) and i)), timeout=0.05)
+    batches = iter(loader)
+    with pytest.raises(RuntimeError, match=r"timed out after 0.05 seconds, waiting for batch 0"):
+        next(batches)
+    assert begun.acquire(timeout=60) and begun.acquire(timeout=60)
+    for worker in batches._group._stock._workers:
+        os.kill(worker.pid, signal.SIGINT)
+    go.set()
+    batches._epoch._mail._timeout = None
+    assert list(batches) == [0, 1, 2, 3]
+
+    with iter(make(range(1000))) as batches, pytest.raises(unhang.Cancelled):
+        unhang.cancel_all()
+        list(batches)
+
+
+@pytest.mark.parametrize("iterable", [False, True])
+def test_out_of_order_passes_a_slow_batch_and_resumes(iterable):
+    go = FORK.RawValue("b")
+
+    def sample(index):
+        wait_until(lambda: index != 1 or go.value, "leave to load")
+        return index
+
+    class Slow(Sharded):
+        def __next__(self):
+            return sample(super().__next__())
+
+    loader = make(Slow(12) if iterable else Calls(12, sample), in_order=False)
+    batches = iter(loader)
+    early = [next(batches) for _ in range(5)]
+    go.value = True
+    loader.load_state_dict(loader.state_dict())
+    assert 1 not in early and sorted([*early, *loader]) == list(range(12))
+
+
+@pytest.mark.every_torch
+def test_persistent_workers_serve_the_next_pass_after_a_break():
+    loader = make(Calls(6, lambda index: (index, os.getpid())), persistent_workers=True)
+    first = iter(loader)
+    pid = next(first)[1]
+    indices, pids = zip(*loader, strict=True)
+    assert indices == (0, 1, 2, 3, 4, 5) and pids[0] == pid
+    with pytest.raises(unhang.Cancelled, match="a newer one has taken its workers"):
+        next(first)
+    loader.close()
+
+
+RANK = """
+import os, sys, threading, torch, unhang.torch
+
+class Stuck(torch.utils.data.Dataset):
+    def __len__(self): return 4
+    def __getitem__(self, index):
+        return os.getpid() if index == 0 else threading.Event().wait()
+
+if __name__ == "__main__":
+    kept = []
+    for context in ("fork", "spawn"):
+        loader = unhang.torch.DataLoader(Stuck(), num_workers=1, multiprocessing_context=context)
+        kept.append(iter(loader))
+        print(next(kept[-1]).item(), flush=True)
+    threading.Event().wait()
+"""
+
+
+def test_busy_workers_die_with_their_rank(tmp_path):
+    (tmp_path / "rank.py").write_text(RANK)
+    command = [sys.executable, tmp_path / "rank.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=clean_env()) as rank:
+        try:
+            pids = [int(rank.stdout.readline()) for _ in range(2)]
+            assert all(map(is_running, pids))
+        finally:
+            rank.kill()
+    wait_until(lambda: not any(map(is_running, pids)), "the workers to end")
