@@ -146,13 +146,13 @@ def test_a_streams_epoch_is_restored_and_a_lossy_resume_is_a_choice_with_a_warni
     loader = DataLoader(STREAMS["shuffled"](), None)
     loader.dataset.set_epoch(5)
     batches = iter(loader)
-    next(batches)
+    list(itertools.islice(batches, 22))
     exact, lossy = (DataLoader(STREAMS["shuffled"](), None, replay=it) for it in (None, False))
     exact.load_state_dict(loader.state_dict())
     lossy.load_state_dict(loader.state_dict())
     assert list(exact) == list(batches)
     with pytest.warns(UserWarning, match="leaves out its shuffle buffer"):
-        assert len(list(lossy)) < 95
+        assert len(list(lossy)) < 96 - 22
 
 
 @pytest.fixture(scope="module")
