@@ -18,6 +18,7 @@ def test_every_row_fits_and_the_releases_are_those_that_the_table_states(tmp_pat
                 assert apply.problem_with(patch) is None, patch
                 print(patch.target)
     """
-    ended = run_alone(tmp_path, source, command=UNHANG_RUN, DS_ACCELERATOR="cpu", HOME=tmp_path)
+    env = {"DS_ACCELERATOR": "cpu", "MPI4PY_RC_INITIALIZE": 0, "HOME": tmp_path}
+    ended = run_alone(tmp_path, source, command=UNHANG_RUN, **env)
     assert (ended.status, "unhang:" in ended.err) == (0, False)
     assert "Trainer._save_checkpoint" in ended.out

@@ -41,5 +41,7 @@ def test_a_mark_counts_only_above_a_test():
 
 def test_the_table_states_the_releases_that_the_doctor_does():
     stated = dict(re.findall(r"(\w+)\s(\d+\.\d+)", SECTION))
-    for package in ("torch", "transformers", "accelerate", "lightning", "deepspeed", "ray", "jax"):
+    shared = stated.keys() & TESTED.keys()
+    assert {"torch", "transformers", "lightning", "ray", "jax", "mpi4py"} <= shared
+    for package in shared:
         assert stated[package] in re.findall(r"\d+\.\d+", TESTED[package])

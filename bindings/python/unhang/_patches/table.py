@@ -17,6 +17,7 @@ TESTED = {
     "deepspeed": "0.20",
     "ray": "2.61",
     "jax": "0.10",
+    "mpi4py": "4.1",
     "python": "3.10, 3.11 and 3.14",
 }
 
@@ -151,6 +152,11 @@ JAX_SHUTDOWN = Patch(
     "keeps a rank that has an error from waiting for the others in the shutdown's barrier",
     "a shutdown in `finally` or at exit can hang and hide the error",
     "self",
+)
+MPI_FINALIZE = Patch(
+    "mpi4py.MPI:Finalize",
+    "puts the call off until the exit if an exception is in flight",
+    "a Finalize in `finally` can hang and hide the error",
 )
 
 # ---- Launchers that call a function in a worker, under UNHANG_AUTO and `unhang.install` ----

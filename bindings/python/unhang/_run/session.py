@@ -20,7 +20,7 @@ from unhang._guard.options import UNKNOWN, Rendezvous
 from unhang._patches import async_saves, checkpoints, saves, sends, table, waits
 from unhang._patches.apply import wrap
 from unhang._patches.saves import Function
-from unhang._run import children, departures, groups, jax
+from unhang._run import children, departures, groups, jax, mpi4py
 
 
 class _RunGuard(_guard.Guard):
@@ -84,10 +84,10 @@ def enter() -> _RunGuard:
 
 def connect_to_running_engines() -> None:
     """For a guard that comes later than the engine."""
-    dist = sys.modules.get("torch.distributed")
-    if dist is not None and dist.is_available() and dist.is_initialized():
+    if _has_group():
         _on_group()
     jax.connect(_on_ranks)
+    mpi4py.connect(_on_mpi)
 
 
 @functools.cache
@@ -99,6 +99,7 @@ def prepare() -> None:
     async_saves.track_async_saves()
     groups.follow(_on_group)
     jax.follow(_on_ranks)
+    mpi4py.follow(_on_mpi)
     children.follow(prepare, end)
     workers.show()
     departures.announce()
@@ -113,6 +114,17 @@ def _on_group() -> None:
 
 def _on_ranks(rank: int, world_size: int, rendezvous: Rendezvous) -> None:
     _on_engine(lambda guard: guard._handle.connect((rank, world_size, UNKNOWN), rendezvous))
+
+
+def _on_mpi() -> None:
+    # An engine that came first has connected the ranks, by its own numbers.
+    if not (_has_group() or jax.is_running()):
+        _on_engine(lambda _: _native.guard_process())
+
+
+def _has_group() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    return dist is not None and dist.is_available() and dist.is_initialized()
 
 
 def _on_engine(connect: Callable[[_RunGuard], None]) -> None:
