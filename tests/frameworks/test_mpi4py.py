@@ -1,6 +1,7 @@
 """mpi4py scripts under `unhang run`, with Open MPI and with MPICH."""
 
 import sys
+from pathlib import Path
 
 import pytest
 from framework_job import check_all, check_failing, launch, needs
@@ -36,11 +37,15 @@ NO_DEADLINE = {"UNHANG_DEADLINE": 900, "UNHANG_DEADLOCK": "forever"}
 
 
 @pytest.fixture(params=["openmpi", "mpich"])
-def mpirun(request, monkeypatch):
-    library = {"openmpi": "libmpi.so.40", "mpich": "libmpich.so.12"}[request.param]
-    for name, value in {**ENV, "MPI4PY_LIBMPI": library}.items():
+def mpirun(request, monkeypatch, tmp_path):
+    # Debian's MPICH has another name than the one that mpi4py's wheel asks for.
+    if library := next(Path("/usr/lib").glob("*/libmpich.so.12"), None):
+        (tmp_path / "libmpi.so.12").symlink_to(library)
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
+    for name, value in {**ENV, "MPI4PY_MPIABI": request.param}.items():
         monkeypatch.setenv(name, str(value))
-    return lambda *words: find_mpi(request.param).command(*words, ranks=2)
+    mpi = find_mpi(request.param)
+    return lambda *words: mpi.command(*words, ranks=2)
 
 
 # row: `mpirun unhang run train.py`
@@ -78,8 +83,6 @@ def test_uneven_input_is_named(tmp_path, mpirun):
     assert "uneven input" in ended.err
 
 
-def test_a_rank_of_another_launcher_that_only_looks_is_left_alone(tmp_path):
+def test_a_rank_of_another_launcher_that_only_looks_is_left_alone(tmp_path, mpirun):
     source = "from mpi4py import MPI; print(MPI.COMM_WORLD.size)"
-    env = {"MPI4PY_LIBMPI": "libmpich.so.12", "RANK": 1, "WORLD_SIZE": 2, **ENV}
-    find_mpi("mpich")
-    assert run_alone(tmp_path, source, command=UNHANG_RUN, **env) == (0, "1\n", "")
+    assert run_alone(tmp_path, source, command=UNHANG_RUN, RANK=1, WORLD_SIZE=2) == (0, "1\n", "")

@@ -138,11 +138,12 @@ def test_the_callback_stops_all_ranks_at_one_step_and_the_resume_is_exact(tmp_pa
         straight.train()
         assert all(map(torch.equal, resumed.model.parameters(), straight.model.parameters()))
 
-        class Pruned(TrainerCallback):
-            def on_step_end(self, *_, **__):
-                raise LookupError("pruned")
+        def prune(trial):
+            dist.barrier()
+            raise LookupError("pruned")
+        resumed._hp_search_setup = prune
         try:
-            trainer(Pruned(), callback).train(trial={})
+            resumed.train(trial=object())
         except LookupError:
             assert unhang._native.guard_failed_status() is None
         dist.barrier()

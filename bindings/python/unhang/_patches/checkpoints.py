@@ -34,18 +34,18 @@ def _has_shards(models: Iterable[Any]) -> bool:
     )
 
 
-def _accelerator_gathers(accelerator: Any, *models: Any) -> bool:
+def _accelerator_gathers(accelerator: Any, *arguments: Any) -> bool:
     if accelerator.num_processes > 1 and accelerator.distributed_type in _SHARDING:
         return True
-    return _has_shards([*models, *getattr(accelerator, "_models", ())])
+    return _has_shards([*arguments, *getattr(accelerator, "_models", ())])
 
 
-def _whole(gathers: Callable[[Any], bool], save: Function) -> Function:
+def _whole(gathers: Callable[..., bool], save: Function) -> Function:
     @functools.wraps(save)
     def save_whole(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            collective = gathers(self)
-        except AttributeError:  # A subclass may have left out what the question needs.
+            collective = gathers(self, *args, *kwargs.values())
+        except (AttributeError, TypeError):  # A subclass may have left out what the question needs.
             collective = True
         with saving(collective):
             return save(self, *args, **kwargs)
@@ -84,16 +84,16 @@ def _skipping_unfinished(find: Function) -> Function:
 
 @functools.cache
 def protect_checkpoints() -> None:
-    def trainer_gathers(trainer: Any) -> bool:
+    def trainer_gathers(trainer: Any, *_: Any) -> bool:
         return _accelerator_gathers(trainer.accelerator, trainer.model)
 
-    wholes: list[tuple[table.Patch, Callable[[Any], bool]]] = [
+    wholes: list[tuple[table.Patch, Callable[..., bool]]] = [
         (table.TRAINER_CHECKPOINT, trainer_gathers),
         (table.TRAINER_MODEL, trainer_gathers),
-        (table.PRETRAINED, lambda model: _has_shards([model])),
+        (table.PRETRAINED, lambda model, *_: _has_shards([model])),
         (table.ACCELERATOR_STATE, _accelerator_gathers),
         (table.ACCELERATOR_MODEL, _accelerator_gathers),
-        *((patch, lambda _: needs_other_ranks({})) for patch in table.COLLECTIVE_SAVES),
+        *((patch, lambda *_: needs_other_ranks({})) for patch in table.COLLECTIVE_SAVES),
     ]
     for patch, gathers in wholes:
         wrap(patch, functools.partial(_whole, gathers))

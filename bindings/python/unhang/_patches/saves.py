@@ -88,9 +88,10 @@ def _torch_save(function: Function) -> Function:
 
 
 def needs_other_ranks(arguments: dict[str, Any]) -> bool:
-    distributed = sys.modules["torch.distributed"]
+    distributed = sys.modules.get("torch.distributed")
     return (
-        not arguments.get("no_dist", False)
+        distributed is not None
+        and not arguments.get("no_dist", False)
         and distributed.is_available()
         and distributed.is_initialized()
         and distributed.get_world_size(arguments.get("process_group")) > 1
