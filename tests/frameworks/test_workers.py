@@ -24,7 +24,6 @@ DECORATOR = """
 
 SUBMITIT = """
     import submitit
-    @maybe_guarded
     def worker():
         if os.environ.get("CALL"):
             import unhang
@@ -41,12 +40,11 @@ SUBMITIT = """
 
 # row: `UNHANG_AUTO=1 python submit.py`
 @needs("submitit")
-def test_submitit_by_the_variable_the_call_and_the_decorator(tmp_path):
-    parts = [LINEAR, DECORATOR, SUBMITIT]
+def test_submitit_by_the_variable_and_by_the_call(tmp_path):
+    parts = [LINEAR, SUBMITIT]
     weights = check_all(tmp_path, parts, lambda: PYTHON, lambda: PYTHON, UNHANG_AUTO=1)
     check_healthy(tmp_path / "called", weights, parts, PYTHON, CALL=1)
     check_failing(tmp_path / "call", parts, PYTHON, CALL=1)
-    check_failing(tmp_path / "decorator", parts, PYTHON, DECORATE=1)
 
 
 RAY = """

@@ -24,6 +24,7 @@ def write(path, *parts):
     return path
 
 
+# row: `srun unhang run train.py`
 def test_an_error_on_one_node_ends_every_task_with_its_cause(slurm, tmp_path):
     source = """
         second = dist.new_group()
