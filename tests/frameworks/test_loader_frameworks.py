@@ -121,6 +121,11 @@ def test_lightning_resumes_from_an_epochs_end(tmp_path, kind):
     assert fit(tmp_path / "rest", 2, tmp_path / "whole/step=4.ckpt", kind) == whole[4:]
 
 
+def test_lightning_goes_on_from_an_epochs_end_with_other_data(tmp_path):
+    fit(tmp_path / "whole", 1)
+    assert len(fit(tmp_path / "rest", 2, tmp_path / "whole/step=4.ckpt", "long")) == 2 * 18
+
+
 def test_lightning_resumes_an_epoch_that_it_cuts_short(tmp_path):
     whole = fit(tmp_path / "whole", 1, trainer={"limit_train_batches": 3}, every_n_train_steps=1)
     for step in (2, 3):

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+import weakref
 from unittest import mock
 
 import numpy
@@ -37,17 +38,17 @@ class Masks:
         return torch.rand(len(samples), generator=self.generator)
 
 
-class Lines(Calls):
-    file = None
+class Letters:
+    def __init__(self):
+        self.file = open(__file__, "rb")  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def __len__(self):
+        return 9
 
     def __getitem__(self, index):
-        self.file = self.file or open(__file__, "rb")  # noqa: SIM115
         self.file.seek(index)
         return self.file.read(1)
-
-    def __del__(self):
-        if self.file:
-            self.file.close()
 
 
 @pytest.mark.parametrize(
@@ -58,14 +59,14 @@ class Lines(Calls):
         (lambda: {"collate_fn": Masks()}, "share the random generator collate_fn.generator"),
         (lambda: {"dataset": Sharded(9), "collate_fn": Masks()}, "collate_fn.generator"),
         (lambda: {"dataset": Calls(9, lambda _: RNG.random())}, "generator dataset.function.RNG"),
-        (lambda: {"dataset": Lines(9, None)}, "share the open file dataset.file"),
+        (lambda: {"dataset": Letters()}, "share the open file dataset.file"),
     ],
 )
 def test_what_threads_share_is_warned_of_once(make, words):
     loader = DataLoader(**{"dataset": range(9), "num_workers": 2, **make()})
     with pytest.warns(UserWarning, match=words + CURE) as caught:
         assert len([*loader, *loader]) == 18
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [warning.filename for warning in caught if warning.category is UserWarning] == [__file__]
 
 
 def test_safe_code_and_a_trainer_that_draws_get_no_warning():

@@ -122,35 +122,28 @@ def test_a_death_is_raised_by_next_alone_and_the_state_resumes_at_its_batch(die,
 
 
 @pytest.mark.every_torch
-def test_stuck_workers_are_unwound_or_killed_and_a_stream_is_closed():
-    stuck, unwound = FORK.Semaphore(0), FORK.RawArray("b", 3)
+@pytest.mark.parametrize("ending", ["FINISH", "UNWIND", "DYING"])
+def test_a_worker_is_asked_to_stop_then_unwound_then_killed(monkeypatch, ending):
+    # The step that is to end it gets all the time that a busy machine may need.
+    monkeypatch.setattr(f"unhang.torch._loader.processes.group._{ending}_SECONDS", 60)
+    is_stuck, unwound = FORK.Semaphore(0), FORK.RawValue("b")
 
-    class Stuck(data.IterableDataset):
+    class Endless(data.IterableDataset):
         def __iter__(self):
-            worker = data.get_worker_info().id
             try:
-                if worker == 2:
+                yield os.getpid()
+                if ending == "DYING":
                     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-                stuck.release()
-                yield from itertools.count() if worker == 0 else [threading.Event().wait()]
+                is_stuck.release()
+                yield from itertools.count() if ending == "FINISH" else [threading.Event().wait()]
             finally:
-                unwound[worker] = True
+                unwound.value = True
 
-    # Only workers that get the time can be seen to use it.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("unhang.torch._loader.processes.group._STOP_SECONDS", 60)
-        for _ in make(Stuck(), num_workers=1):
-            break
-    assert list(unwound) == [True, False, False]
-
-    others = set(multiprocessing.active_children())
-    with iter(make(Stuck(), num_workers=3)):
-        assert all(stuck.acquire(timeout=60) for _ in range(4))
-        workers = set(multiprocessing.active_children()) - others
-        second = sorted(workers, key=lambda worker: worker._identity)[1]
-        os.kill(second.pid, signal.SIGRTMAX - 1)
-        wait_until(lambda: unwound[1], "worker 1 to unwind")
-    assert len(workers) == 3 and not any(is_running(worker.pid) for worker in workers)
+    batches = iter(make(Endless(), num_workers=1))
+    pid = next(batches)
+    assert is_stuck.acquire(timeout=60)
+    del batches
+    assert not is_running(pid) and unwound.value == (ending != "DYING")
 
 
 def test_a_timeout_and_ctrl_c_lose_no_batch_and_a_cancel_is_an_error():

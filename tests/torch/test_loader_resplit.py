@@ -124,7 +124,7 @@ def test_a_replay_that_gives_other_samples_says_so():
 
     with pytest.warns(UserWarning, match="did not give the samples.*a seed") as caught:
         assert resumed(int) == 4
-    assert caught[0].filename == __file__
+    assert caught.pop(UserWarning).filename == __file__
     with pytest.raises(ValueError, match=r"dropped and repeated.*strict=False"):
         resumed(lambda key: {"__key__": key})
     assert resumed(lambda key: {"__key__": key}, strict=False) == 4

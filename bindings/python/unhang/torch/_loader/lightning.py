@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,9 @@ def _resuming(load: Callable[[Any], None]) -> Callable[[Any], None]:
             loop._combined_loader_states_to_load = []
             for loader, state in zip(stateful, states, strict=True):
                 if any(loader is it for it in ours):
-                    loader._history.load(loader, state, strict=False, has_ended=True)
+                    # The next epoch may well have other data, and needs no state to be whole.
+                    with contextlib.suppress(TypeError, ValueError):
+                        loader._history.load(loader, state, strict=False, has_ended=True)
         for loader, limit in zip(combined.flattened, combined.limits, strict=True):
             if any(loader is it for it in ours):
                 loader._history.skip_spent_epoch(loader, limit)

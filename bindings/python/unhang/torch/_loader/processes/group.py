@@ -29,8 +29,8 @@ from ..state import Start
 from .child import INTERRUPT, Reply, Server, unchanged
 
 _POLL_SECONDS = 0.05
-# First to finish the sample that it is at, and then to unwind.
-_STOP_SECONDS = 0.5
+# What a worker gets to finish the sample that it is at, then to unwind, and then to be gone.
+_FINISH_SECONDS = _UNWIND_SECONDS = _DYING_SECONDS = 0.5
 
 
 class _Workers(_MultiProcessingDataLoaderIter):
@@ -70,12 +70,12 @@ class _Workers(_MultiProcessingDataLoaderIter):
             self._workers_done_event.set()
             for tasks in self._index_queues:
                 tasks.put(None)
-            for worker in self._still_running(_STOP_SECONDS):
+            for worker in self._still_running(_FINISH_SECONDS):
                 os.kill(worker.pid, INTERRUPT)
-            running = self._still_running(_STOP_SECONDS)
+            running = self._still_running(_UNWIND_SECONDS)
         for worker in running:
             worker.kill()
-        self._still_running(_STOP_SECONDS)
+        self._still_running(_DYING_SECONDS)
         for tasks in self._index_queues:
             tasks.close()
 
@@ -153,7 +153,7 @@ class ProcessGroup:
         if self.pid != os.getpid():
             raise unhang.Forked("this pass belongs to the parent process: iterate the loader again")
         if lost is not None:
-            self._stock._still_running(_STOP_SECONDS)  # a death is the likely cause
+            self._stock._still_running(_DYING_SECONDS)  # a death is the likely cause
         for index, worker in enumerate(self._stock._workers):
             if not self._broken_because and (status := worker.exitcode) is not None:
                 # PyTorch's words, which the guard knows, and to which it adds the line.
