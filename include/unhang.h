@@ -73,6 +73,11 @@
 #define UNHANG_QUEUE_SHARES_A_LOCK 8
 
 /**
+ * A flag of queues: `unhang_producer_set_capacity` may be called. Such a queue is a little slower.
+ */
+#define UNHANG_QUEUE_RESIZABLE 16
+
+/**
  * A flag of maps: results come as they are completed, and not in the source's order.
  */
 #define UNHANG_MAP_UNORDERED 2
@@ -652,7 +657,7 @@ typedef struct unhang_queue_options {
    */
   const char *name;
   /**
-   * `UNHANG_CANCEL_ON_FAILURE`, `UNHANG_QUEUE_SHARES_A_LOCK`, both or neither.
+   * Any of `UNHANG_CANCEL_ON_FAILURE`, `UNHANG_QUEUE_SHARES_A_LOCK` and `UNHANG_QUEUE_RESIZABLE`.
    */
   uint64_t flags;
 } unhang_queue_options;
@@ -1712,6 +1717,14 @@ unhang_status unhang_producer_clone(struct unhang_producer *producer,
                                     struct unhang_producer **clone);
 
 /**
+ * Changes the bound, and wakes the puts that now fit. It never blocks, and any thread may call it.
+ *
+ * Items beyond a lower bound stay, and puts wait until they are gone. `UNHANG_INVALID` for 0, or if
+ * the queue was made without `UNHANG_QUEUE_RESIZABLE`.
+ */
+unhang_status unhang_producer_set_capacity(struct unhang_producer *producer, size_t capacity);
+
+/**
  * Ends the stream for all producers, and wakes those that wait. It never blocks.
  *
  * Consumers get every item that a put accepted, and then `UNHANG_CLOSED`. On a queue that has
@@ -2069,7 +2082,8 @@ unhang_status unhang_wait_for_jobs(int64_t timeout_ms);
  * As `unhang_wait_for_jobs`, for a language runtime that must finish its jobs before `exit` would.
  *
  * If no job can start for a second, the maps that hold their workers are cancelled, and after
- * another all read-ahead is. The time adds up over calls that return `UNHANG_TIMEOUT`.
+ * another all read-ahead is. The time adds up over calls that return `UNHANG_TIMEOUT`. After
+ * 4 s it prints which jobs it waits for, and their stacks.
  */
 unhang_status unhang_finish_jobs(int64_t timeout_ms);
 
@@ -2183,7 +2197,7 @@ unhang_status unhang_progress_new(const struct unhang_progress_options *options,
  * Counts work, and never waits for output. NULL is ignored.
  *
  * Most callers ignore the result. It is 1 when `unhang_progress_read` has news (captured text, or
- * `UNHANG_FORKED` for an inherited bar), and else 0.
+ * `UNHANG_FORKED` for an inherited bar) or `unhang_progress_set_line` is due, and else 0.
  */
 int32_t unhang_progress_add(struct unhang_progress *progress, uint64_t count);
 
@@ -2218,6 +2232,15 @@ unhang_status unhang_progress_set_label(struct unhang_progress *progress, const 
  * Changes the text after the rate. It is copied, and NULL clears it. Returns `UNHANG_OK`.
  */
 unhang_status unhang_progress_set_note(struct unhang_progress *progress, const char *note);
+
+/**
+ * Shows the caller's own line in place of the library's, or for NULL the library's again.
+ *
+ * It is copied, and cut to the width. An empty one draws nothing, not even a last line, and waits
+ * as `unhang_progress_hide` does. `unhang_progress_add` gives 1 whenever the next is due. Returns
+ * `UNHANG_OK`.
+ */
+unhang_status unhang_progress_set_line(struct unhang_progress *progress, const char *line);
 
 /**
  * Starts again from 0, with a fresh clock. Returns `UNHANG_OK`.
@@ -2795,6 +2818,14 @@ unhang_status unhang_feed_batch_clone(struct unhang_feed_batch *batch,
  * only after the work that is now on the streams given to `unhang_feed_batch_data`.
  */
 void unhang_feed_batch_free(struct unhang_feed_batch *batch);
+
+/**
+ * Prints `heading` on stderr, and under it a stack in the form of Python's tracebacks.
+ *
+ * That is the stack of the thread with that kernel id, from its job's function on. For 0 it is
+ * every thread's Python frames. It needs no GIL, and any thread may call it. Returns `UNHANG_OK`.
+ */
+unhang_status unhang_print_stacks(const char *heading, uint32_t thread);
 
 /**
  * Writes this process's threads and their stacks as JSON, whose form is not fixed.

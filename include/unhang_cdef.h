@@ -9,6 +9,7 @@
 #define UNHANG_UNBOUNDED 18446744073709551615ull
 #define UNHANG_CANCEL_ON_FAILURE 1
 #define UNHANG_QUEUE_SHARES_A_LOCK 8
+#define UNHANG_QUEUE_RESIZABLE 16
 #define UNHANG_MAP_UNORDERED 2
 #define UNHANG_MAP_SOURCE_THREAD 4
 #define UNHANG_FORM_TEXT 0
@@ -382,6 +383,7 @@ unhang_status unhang_queue_new(const struct unhang_queue_options *options,
 unhang_status unhang_producer_put(struct unhang_producer *producer, void *item, int64_t timeout_ms);
 unhang_status unhang_producer_clone(struct unhang_producer *producer,
                                     struct unhang_producer **clone);
+unhang_status unhang_producer_set_capacity(struct unhang_producer *producer, size_t capacity);
 unhang_status unhang_producer_close(struct unhang_producer *producer);
 unhang_status unhang_producer_fail(struct unhang_producer *producer, const char *message);
 unhang_status unhang_producer_fail_with_last_error(struct unhang_producer *producer);
@@ -487,6 +489,7 @@ unhang_status unhang_progress_set_count(struct unhang_progress *progress, uint64
 unhang_status unhang_progress_set_total(struct unhang_progress *progress, uint64_t total);
 unhang_status unhang_progress_set_label(struct unhang_progress *progress, const char *label);
 unhang_status unhang_progress_set_note(struct unhang_progress *progress, const char *note);
+unhang_status unhang_progress_set_line(struct unhang_progress *progress, const char *line);
 unhang_status unhang_progress_reset(struct unhang_progress *progress);
 unhang_status unhang_progress_refresh(struct unhang_progress *progress);
 unhang_status unhang_progress_hide(struct unhang_progress *progress);
@@ -605,6 +608,7 @@ uint64_t unhang_feed_batch_tag(struct unhang_feed_batch *batch);
 unhang_status unhang_feed_batch_clone(struct unhang_feed_batch *batch,
                                       struct unhang_feed_batch **clone);
 void unhang_feed_batch_free(struct unhang_feed_batch *batch);
+unhang_status unhang_print_stacks(const char *heading, uint32_t thread);
 unhang_status unhang_inspect(int32_t native,
                              int64_t timeout_ms,
                              char *buffer,

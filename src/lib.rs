@@ -44,6 +44,7 @@ pub mod status;
 mod sync;
 mod text;
 mod timeout;
+mod traceback;
 
 pub use error::{Error, Result, Status};
 pub use timeout::Deadline;

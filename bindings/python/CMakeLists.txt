@@ -1,8 +1,13 @@
-# The extension unhang._native: one abi3 module that links the wheel's one libunhang.
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+# The extension unhang._native: one abi3 module that links the wheel's one libunhang. A
+# free-threaded Python has no stable ABI, so scikit-build-core names no component for it.
+find_package(Python 3.10 REQUIRED COMPONENTS
+  Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+if(SKBUILD_SABI_COMPONENT)
+  set(stable_abi USE_SABI 3.10)
+endif()
 
 file(GLOB sources CONFIGURE_DEPENDS ext/*.c)
-python_add_library(_native MODULE USE_SABI 3.10 WITH_SOABI ${sources})
+python_add_library(_native MODULE ${stable_abi} WITH_SOABI ${sources})
 target_link_libraries(_native PRIVATE unhang::unhang ${CMAKE_DL_LIBS} -pthread)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-unused-parameter -fno-plt)
 # Python never unloads it, and the library keeps its callbacks.

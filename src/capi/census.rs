@@ -232,7 +232,8 @@ pub extern "C" fn unhang_wait_for_jobs(timeout_ms: i64) -> unhang_status {
 /// As `unhang_wait_for_jobs`, for a language runtime that must finish its jobs before `exit` would.
 ///
 /// If no job can start for a second, the maps that hold their workers are cancelled, and after
-/// another all read-ahead is. The time adds up over calls that return `UNHANG_TIMEOUT`.
+/// another all read-ahead is. The time adds up over calls that return `UNHANG_TIMEOUT`. After
+/// 4 s it prints which jobs it waits for, and their stacks.
 #[unsafe(no_mangle)]
 pub extern "C" fn unhang_finish_jobs(timeout_ms: i64) -> unhang_status {
     call(|| registry::finish_jobs(pointers::timeout(timeout_ms, "timeout_ms")?))

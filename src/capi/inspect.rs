@@ -6,7 +6,26 @@ use super::boundary::call;
 use super::pointers;
 use super::status::unhang_status;
 use crate::inspect::{self, Native, Options};
-use crate::{Error, Status};
+use crate::os::output;
+use crate::{Error, Status, traceback};
+
+/// Prints `heading` on stderr, and under it a stack in the form of Python's tracebacks.
+///
+/// That is the stack of the thread with that kernel id, from its job's function on. For 0 it is
+/// every thread's Python frames. It needs no GIL, and any thread may call it. Returns `UNHANG_OK`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unhang_print_stacks(heading: *const c_char, thread: u32) -> unhang_status {
+    call(|| {
+        // SAFETY: a C string or NULL.
+        let heading = unsafe { pointers::text(heading) }.unwrap_or_default();
+        let stacks = match thread {
+            0 => traceback::of_python(),
+            _ => traceback::of_jobs(&[thread]),
+        };
+        output::warn(&format!("{heading}{stacks}"));
+        Ok(())
+    })
+}
 
 /// Writes this process's threads and their stacks as JSON, whose form is not fixed.
 ///

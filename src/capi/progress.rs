@@ -213,7 +213,7 @@ pub unsafe extern "C" fn unhang_progress_new(
 /// Counts work, and never waits for output. NULL is ignored.
 ///
 /// Most callers ignore the result. It is 1 when `unhang_progress_read` has news (captured text, or
-/// `UNHANG_FORKED` for an inherited bar), and else 0.
+/// `UNHANG_FORKED` for an inherited bar) or `unhang_progress_set_line` is due, and else 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_progress_add(progress: *mut unhang_progress, count: u64) -> i32 {
     // SAFETY: NULL or a live handle.
@@ -277,6 +277,20 @@ pub unsafe extern "C" fn unhang_progress_set_note(
 ) -> unhang_status {
     // SAFETY: each is NULL or valid.
     call(|| unsafe { bar(progress)?.set_note(&pointers::text(note).unwrap_or_default()) })
+}
+
+/// Shows the caller's own line in place of the library's, or for NULL the library's again.
+///
+/// It is copied, and cut to the width. An empty one draws nothing, not even a last line, and waits
+/// as `unhang_progress_hide` does. `unhang_progress_add` gives 1 whenever the next is due. Returns
+/// `UNHANG_OK`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unhang_progress_set_line(
+    progress: *mut unhang_progress,
+    line: *const c_char,
+) -> unhang_status {
+    // SAFETY: each is NULL or valid.
+    call(|| unsafe { bar(progress)?.set_line(pointers::text(line).as_deref()) })
 }
 
 /// Starts again from 0, with a fresh clock. Returns `UNHANG_OK`.

@@ -24,6 +24,9 @@ pub const UNHANG_CANCEL_ON_FAILURE: u64 = 1;
 /// then take turns in runs of items, so that the lock seldom changes hands.
 pub const UNHANG_QUEUE_SHARES_A_LOCK: u64 = 8;
 
+/// A flag of queues: `unhang_producer_set_capacity` may be called. Such a queue is a little slower.
+pub const UNHANG_QUEUE_RESIZABLE: u64 = 16;
+
 /// A caller's item. The library only carries it.
 ///
 /// cbindgen:ignore
@@ -75,7 +78,7 @@ pub struct unhang_queue_options {
     pub release_context: unhang_context_fn,
     /// Its name in the census.
     pub name: *const c_char,
-    /// `UNHANG_CANCEL_ON_FAILURE`, `UNHANG_QUEUE_SHARES_A_LOCK`, both or neither.
+    /// Any of `UNHANG_CANCEL_ON_FAILURE`, `UNHANG_QUEUE_SHARES_A_LOCK` and `UNHANG_QUEUE_RESIZABLE`.
     pub flags: u64,
 }
 
@@ -102,11 +105,12 @@ pub unsafe extern "C" fn unhang_queue_new(
         let producer = pointers::new_handle(producer, "producer");
         let consumer = pointers::new_handle(consumer, "consumer")?;
         let (producer, given) = (producer?, pointers::read_struct(options, "options")?);
-        let known = UNHANG_CANCEL_ON_FAILURE | UNHANG_QUEUE_SHARES_A_LOCK;
+        let known = UNHANG_CANCEL_ON_FAILURE | UNHANG_QUEUE_SHARES_A_LOCK | UNHANG_QUEUE_RESIZABLE;
         let flags = pointers::flags(given.flags, known, "options->flags")?;
         let mut options = Options::new()
             .name(pointers::text(given.name).unwrap_or_default())
             .cancel_on_failure(flags & UNHANG_CANCEL_ON_FAILURE != 0)
+            .resizable(flags & UNHANG_QUEUE_RESIZABLE != 0)
             .shares_a_lock(flags & UNHANG_QUEUE_SHARES_A_LOCK != 0);
         if given.capacity != 0 {
             options = options.capacity(given.capacity);
@@ -151,6 +155,23 @@ pub unsafe extern "C" fn unhang_producer_clone(
         let another = handle(producer, "producer")?.0.try_clone()?;
         *clone = pointers::into_handle(unhang_producer(another));
         Ok(())
+    })
+}
+
+/// Changes the bound, and wakes the puts that now fit. It never blocks, and any thread may call it.
+///
+/// Items beyond a lower bound stay, and puts wait until they are gone. `UNHANG_INVALID` for 0, or if
+/// the queue was made without `UNHANG_QUEUE_RESIZABLE`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unhang_producer_set_capacity(
+    producer: *mut unhang_producer,
+    capacity: usize,
+) -> unhang_status {
+    // SAFETY: the caller's pointer is NULL or valid.
+    call(|| {
+        unsafe { handle(producer, "producer") }?
+            .0
+            .set_capacity(capacity)
     })
 }
 

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use super::snapshot::Frame;
+
 const PACKAGES: [&str; 2] = ["/site-packages/", "/dist-packages/"];
 /// Wherever the package is.
 const OWN_FILES: [&str; 2] = ["/unhang/_", "/unhang/torch/_"];
@@ -44,6 +46,15 @@ pub fn has_module(path: &Path) -> bool {
 pub fn is_own_module(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default();
     name.as_encoded_bytes().starts_with(b"libunhang.so")
+}
+
+/// Whether it only carries work to the user's code: unhang's own, or a standard executor's.
+pub fn is_plumbing(frame: &Frame) -> bool {
+    let file = frame.file.as_deref().unwrap_or_default();
+    let carriers = ["/concurrent/futures/thread.py", "/threading.py"];
+    OWN_FILES.iter().any(|it| file.contains(it))
+        || frame.is_library && carriers.iter().any(|it| file.ends_with(it))
+        || (frame.module.as_deref()).is_some_and(|it| is_own_module(Path::new(it)))
 }
 
 pub fn has_function(name: &str, file: Option<&str>) -> bool {

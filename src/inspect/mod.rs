@@ -18,6 +18,7 @@ mod snapshot;
 mod stages;
 mod tasks;
 
+pub(crate) use library::is_plumbing;
 pub use options::{Native, Options};
 pub use sampler::{Glimpse, Sampler, name};
 pub use snapshot::{Cut, Frame, Gap, Language, Snapshot, Stack, Stage, State, SystemCall, Thread};

@@ -3,7 +3,7 @@
 //! A submitted job is finished, at the latest when the process exits, unless it is cancelled. A map
 //! is read-ahead: it is lazy, bounded, and stops when it is dropped.
 //!
-//! It may import `prefetch`, `queue`, `registry`, `sync` and `os`.
+//! It may import `prefetch`, `queue`, `registry`, `traceback`, `sync` and `os`.
 //!
 //! ```
 //! use unhang::pool::Pool;

@@ -10,7 +10,7 @@ use crate::registry::current::{self, PoolId, Work};
 use crate::registry::{Listed, State, Stats, Thread, Uncollected, exit, threads};
 use crate::sync::hooks::Blocking;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Event, Mutex, lock};
-use crate::{Deadline, Error, Result, Status, memory};
+use crate::{Deadline, Error, Result, Status, memory, traceback};
 
 const CLOSED: Error = Error::fixed(Status::Closed, "the pool is closed, and takes no new work");
 
@@ -328,5 +328,9 @@ impl Listed for Workers {
 
     fn is_running_a_job(&self) -> bool {
         self.running.load(SeqCst) > 0
+    }
+
+    fn busy_threads_in_words(&self) -> String {
+        traceback::of_jobs(&Vec::from_iter(self.all_threads().map(Thread::kernel_id)))
     }
 }

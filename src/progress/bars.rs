@@ -159,7 +159,7 @@ impl Bars {
         row.counter.want_news(false);
         self.is_stale = true;
         let is_in_log = self.style == Style::Log && row.shown_at.is_some();
-        if now >= row.shown_from && (!row.transient || is_in_log) {
+        if now >= row.shown_from && !row.line.is_blank() && (!row.transient || is_in_log) {
             self.print(&row.line.last(row.counter.get(), now, self.width(&row, 1)));
         }
         true
@@ -183,7 +183,8 @@ impl Bars {
         while let Some(&id) = self.index.due.first() {
             let line = self.change(id, |row| {
                 row.is_due = false;
-                is_log.then(|| row.line.running(row.counter.get(), now, None))
+                (is_log && !row.line.is_blank())
+                    .then(|| row.line.running(row.counter.get(), now, None))
             });
             line.flatten().inspect(|line| self.print(line));
         }

@@ -23,6 +23,8 @@ pub(super) struct Line {
     pub(super) label: String,
     pub(super) note: String,
     pub(super) total: Option<u64>,
+    /// The caller's own text for all of it.
+    pub(super) own: Option<String>,
     tag: String,
     unit: String,
     multiplier: f64,
@@ -34,10 +36,16 @@ pub(super) struct Line {
 
 /// A user's text, fit to go in a line.
 pub(super) fn shown(given: &str) -> String {
-    text::cut(
-        text::one_line(text::prefix(given, TEXT_LIMIT + 4)),
-        TEXT_LIMIT,
-    )
+    shown_up_to(given, TEXT_LIMIT)
+}
+
+/// The same for a whole line, whose gauge takes three bytes a cell.
+pub(super) fn shown_whole(given: &str) -> String {
+    shown_up_to(given, 2 * TEXT_LIMIT + 3 * LONGEST_GAUGE)
+}
+
+fn shown_up_to(given: &str, limit: usize) -> String {
+    text::cut(text::one_line(text::prefix(given, limit + 4)), limit)
 }
 
 impl Line {
@@ -50,6 +58,7 @@ impl Line {
             label: shown(&options.label),
             note: String::new(),
             total: options.total,
+            own: None,
             tag,
             unit: shown(options.unit.as_deref().unwrap_or("it")),
             multiplier: options.multiplier.unwrap_or(1.0),
@@ -58,6 +67,10 @@ impl Line {
             start,
             window: [start; 2],
         }
+    }
+
+    pub(super) fn is_blank(&self) -> bool {
+        self.own.as_ref().is_some_and(String::is_empty)
     }
 
     /// Takes time and rate from here on.
@@ -88,6 +101,9 @@ impl Line {
     }
 
     fn write(&self, since: Mark, now: Mark, width: Option<usize>) -> String {
+        if let Some(own) = &self.own {
+            return fit(&self.tag, own, width);
+        }
         let rate = now.count.saturating_sub(since.count) as f64 / (now.at - since.at).as_secs_f64();
         let rate = rate.is_normal().then_some(rate);
         let label = self.label.trim_end();

@@ -28,6 +28,7 @@ mod row;
 mod screen;
 mod screens;
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -48,6 +49,8 @@ use crate::sync::plain;
 pub struct Progress {
     counter: Arc<Counter>,
     origin: Origin,
+    /// Relaxed: a thread that misses it only has the bar redrawn once as it is.
+    has_own_line: AtomicBool,
     screen: Option<Arc<Screen>>,
     listing: Mutex<Option<Listing>>,
 }
@@ -67,13 +70,14 @@ impl Progress {
         Ok(Self {
             listing: Mutex::new(Some(listing)),
             origin: Origin::current(),
+            has_own_line: AtomicBool::new(false),
             screen: screens::open(options, &counter)?,
             counter,
         })
     }
 
     /// Counts work. Returns whether [`Progress::read`] has news: captured text, or the error for an
-    /// inherited bar.
+    /// inherited bar. It is also true when [`Progress::set_line`] is due.
     #[inline]
     pub fn add(&self, count: u64) -> bool {
         (self.counter.add(count) | self.origin.is_inherited()) && self.tell_screen()
@@ -82,7 +86,9 @@ impl Progress {
     #[cold]
     #[inline(never)]
     fn tell_screen(&self) -> bool {
-        self.refresh().is_err() || self.screen.as_deref().is_some_and(Screen::is_captured)
+        self.has_own_line.load(Relaxed)
+            || self.refresh().is_err()
+            || self.screen.as_deref().is_some_and(Screen::is_captured)
     }
 
     /// The count so far.
@@ -123,6 +129,18 @@ impl Progress {
     /// Changes the text after the rate.
     pub fn set_note(&self, note: &str) -> Result<()> {
         self.change(|row, _| row.line.note = line::shown(note))
+    }
+
+    /// Shows the caller's own line, cut to the width, or for `None` the library's again. An empty
+    /// one draws nothing, not even a last line. [`Progress::add`] says when the next is due.
+    pub fn set_line(&self, line: Option<&str>) -> Result<()> {
+        self.has_own_line.store(line.is_some(), Relaxed);
+        self.change(|row, now| row.set_line(line.map(line::shown_whole), now))?;
+        if line == Some("") {
+            self.hide()
+        } else {
+            Ok(())
+        }
     }
 
     /// Has the bar redrawn in its turn, though nothing has changed but the time.

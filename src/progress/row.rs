@@ -102,7 +102,7 @@ impl Row {
         }
         if self.is_captured {
             self.watch(Watch::Asleep);
-        } else if self.is_edited || self.counter.get() != self.shown_count {
+        } else if self.is_edited || self.has_moved() {
             self.fall_due(now);
             self.watch(Watch::At(now + self.interval));
         } else if matches!(self.watch, Watch::At(_)) {
@@ -132,9 +132,26 @@ impl Row {
         self.draws_left == 0
     }
 
+    pub(super) fn set_line(&mut self, line: Option<String>, now: Instant) {
+        let was_blank = self.line.is_blank();
+        self.line.own = line;
+        // A bar that comes back on a screen does not wait for its turn.
+        if was_blank && !self.is_logged && now >= self.shown_from {
+            self.fall_due(now);
+            self.watch(Watch::Asleep);
+        }
+    }
+
+    /// A line of the caller's own changes only when the caller is asked for the next.
+    fn has_moved(&self) -> bool {
+        self.line.own.is_none() && self.counter.get() != self.shown_count
+    }
+
     pub(super) fn fall_due(&mut self, now: Instant) {
-        (self.is_due, self.is_edited) = (true, false);
-        (self.shown_at, self.shown_count) = (Some(now), self.counter.get());
+        (self.is_due, self.is_edited) = (!self.line.is_blank(), false);
+        if self.is_due {
+            (self.shown_at, self.shown_count) = (Some(now), self.counter.get());
+        }
     }
 
     fn watch(&mut self, watch: Watch) {

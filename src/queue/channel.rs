@@ -57,7 +57,8 @@ pub(crate) struct Channel<T> {
     pub(crate) state: Arc<QueueState>,
     sender: Sender<T>,
     receiver: Receiver<T>,
-    /// The places taken, where the channel does not keep the bound itself.
+    /// The places taken, where the channel does not keep a fixed bound itself. A resizable queue
+    /// goes by its counts, so that it pays nothing while it has no bound.
     taken: Option<Box<CachePadded<AtomicUsize>>>,
     is_ring: bool,
     /// Whether it was [`memory::LONG`] when a producer last looked. Only a hint, so not loom's.
@@ -69,13 +70,14 @@ pub(crate) struct Channel<T> {
 
 impl<T> Channel<T> {
     pub(crate) fn new(state: Arc<QueueState>, release: Release<T>, shares_a_lock: bool) -> Self {
-        let is_ring = state.capacity <= LARGEST_RING_BYTES / size_of::<(usize, T)>();
+        let (capacity, is_fixed) = (state.capacity(), !state.is_resizable);
+        let is_ring = is_fixed && capacity <= LARGEST_RING_BYTES / size_of::<(usize, T)>();
         let (sender, receiver) = match is_ring {
-            true => sync::bounded(state.capacity),
+            true => sync::bounded(capacity),
             false => sync::unbounded(),
         };
         Self {
-            taken: (!is_ring && state.capacity != UNBOUNDED).then(Box::default),
+            taken: (is_fixed && !is_ring && capacity != UNBOUNDED).then(Box::default),
             is_ring,
             is_long: false.into(),
             state,
@@ -134,11 +136,15 @@ impl<T> Channel<T> {
         let produced = state.produced.stripe(stripe);
         produced.fetch_add(1, SeqCst);
         let sent = match state.flags() {
-            0 => self.send(item),
+            0 if !state.is_resizable || state.fits(0) => self.send(item),
             _ => Err(item),
         };
         if sent.is_err() {
             produced.fetch_sub(1, SeqCst);
+            // This attempt may have hidden a free place from another producer.
+            if state.is_resizable && state.fits(1) {
+                state.room.notify_one();
+            }
             return sent;
         }
         state.items.notify_one();
@@ -152,7 +158,7 @@ impl<T> Channel<T> {
     #[inline(always)]
     fn send(&self, item: T) -> Result<(), T> {
         if let Some(taken) = &self.taken
-            && taken.fetch_add(1, SeqCst) >= self.state.capacity
+            && taken.fetch_add(1, SeqCst) >= self.state.capacity()
         {
             // This attempt may have hidden a free place from another producer.
             taken.fetch_sub(1, SeqCst);
@@ -164,7 +170,8 @@ impl<T> Channel<T> {
 
     fn has_room(&self) -> bool {
         match &self.taken {
-            Some(taken) => taken.load(SeqCst) < self.state.capacity,
+            Some(taken) => taken.load(SeqCst) < self.state.capacity(),
+            None if self.state.is_resizable => self.state.fits(1),
             None => !self.sender.is_full(),
         }
     }

@@ -57,6 +57,7 @@ pub struct Options {
     name: String,
     cancel_on_failure: bool,
     shares_a_lock: bool,
+    resizable: bool,
 }
 
 impl Options {
@@ -90,6 +91,12 @@ impl Options {
         self
     }
 
+    /// Whether [`Producer::set_capacity`] may be called. Such a queue is a little slower.
+    pub fn resizable(mut self, resizable: bool) -> Self {
+        self.resizable = resizable;
+        self
+    }
+
     /// Makes the queue.
     pub fn open<T>(self) -> Result<(Producer<T>, Consumer<T>)> {
         self.open_with(Release::DROP)
@@ -97,7 +104,8 @@ impl Options {
 
     pub(crate) fn open_with<T>(self, release: Release<T>) -> Result<(Producer<T>, Consumer<T>)> {
         let capacity = at_least_one(self.capacity.unwrap_or(DEFAULT_CAPACITY), "capacity")?;
-        let state = Arc::new(QueueState::new(capacity, self.cancel_on_failure));
+        let state = QueueState::new(capacity, self.cancel_on_failure);
+        let state = Arc::new(state.resizable(self.resizable));
         let shared = Arc::new(Shared {
             listing: Listing::new(Kind::Queue, &self.name, state.clone()),
             channel: Channel::new(state, release, self.shares_a_lock),
@@ -184,6 +192,18 @@ impl<T> Producer<T> {
             Ok(channel) => channel.put(self.0.stripe, item, timeout),
             Err(error) => Err(PutError { item, error }),
         }
+    }
+
+    /// Changes the bound of a [resizable](Options::resizable) queue, and wakes the puts that now
+    /// fit. Items beyond a lower bound stay, and puts wait until they are gone.
+    pub fn set_capacity(&self, capacity: usize) -> Result<()> {
+        let state = &self.0.channel()?.state;
+        if !state.is_resizable {
+            return Err(Error::invalid(
+                "this queue's capacity is fixed; make it resizable",
+            ));
+        }
+        at_least_one(capacity, "capacity").map(|capacity| state.set_capacity(capacity))
     }
 
     /// Ends the stream for all producers, and wakes those that wait. Consumers get what is queued.

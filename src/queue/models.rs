@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use loom::thread::spawn;
 
-use super::bounded;
+use super::{Options, bounded};
 use crate::sync::check_orders;
 use crate::{Error, Status};
 
@@ -87,5 +87,18 @@ fn loom_close_loses_no_accepted_item() {
         let writer = spawn(move || status(another.put(())));
         producer.close().unwrap();
         assert_eq!(status(consumer.get()), writer.join().unwrap());
+    });
+}
+
+#[test]
+fn loom_growing_wakes_a_put() {
+    check_orders(|| {
+        let options = Options::new().capacity(1).resizable(true);
+        let (producer, consumer) = options.open().unwrap();
+        producer.put(1).unwrap();
+        let another = producer.clone();
+        let writer = spawn(move || status(another.put(2)));
+        producer.set_capacity(2).unwrap();
+        assert_eq!((writer.join().unwrap(), consumer.len()), (Ok(()), 2));
     });
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use crossbeam_utils::CachePadded;
 
 use crate::registry::{Listed, State, Stats, Uncollected};
-use crate::sync::{AtomicU64, AtomicUsize, Event, Mutex, lock};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Event, Mutex, lock};
 use crate::{Error, Result, Status};
 
 pub(crate) const CLOSED: Error = Error::fixed(Status::Closed, "the stream has ended");
@@ -48,7 +48,9 @@ struct Reasons {
 
 #[derive(Default)]
 pub(crate) struct QueueState {
-    pub(super) capacity: usize,
+    capacity: AtomicUsize,
+    pub(super) is_resizable: bool,
+    has_shrunk: AtomicBool,
     cancel_on_failure: bool,
     flags: AtomicUsize,
     reasons: Mutex<Reasons>,
@@ -64,11 +66,40 @@ pub(crate) struct QueueState {
 impl QueueState {
     pub(crate) fn new(capacity: usize, cancel_on_failure: bool) -> Self {
         Self {
-            capacity,
+            capacity: AtomicUsize::new(capacity),
             cancel_on_failure,
             room: Event::for_ring(capacity),
             items: Event::for_ring(capacity),
             ..Self::default()
+        }
+    }
+
+    pub(super) fn resizable(self, is_resizable: bool) -> Self {
+        Self {
+            is_resizable,
+            ..self
+        }
+    }
+
+    #[inline]
+    pub(super) fn capacity(&self) -> usize {
+        self.capacity.load(SeqCst)
+    }
+
+    pub(super) fn set_capacity(&self, capacity: usize) {
+        if self.capacity.swap(capacity, SeqCst) > capacity {
+            self.has_shrunk.store(true, SeqCst);
+        }
+        self.room.notify_all();
+    }
+
+    /// Whether `more` fit beside what is queued and the puts under way. It may err towards no.
+    #[inline]
+    pub(super) fn fits(&self, more: u64) -> bool {
+        let capacity = self.capacity();
+        capacity == usize::MAX || {
+            let consumed = self.consumed.total();
+            self.produced.total() + more - consumed <= capacity as u64
         }
     }
 
@@ -134,10 +165,14 @@ impl Listed for QueueState {
             (None, None) => State::Running,
         };
         drop(reasons);
-        stats.capacity = self.capacity as u64;
+        stats.capacity = self.capacity() as u64;
         stats.consumed = self.consumed.total();
         let gone = stats.consumed + self.released.load(SeqCst);
-        stats.queued = (self.produced.total().saturating_sub(gone)).min(stats.capacity);
+        stats.queued = self.produced.total().saturating_sub(gone);
+        // Refused puts count for a moment. Only a queue that has shrunk really holds more.
+        if !self.has_shrunk.load(SeqCst) {
+            stats.queued = stats.queued.min(stats.capacity);
+        }
         stats.produced = gone + stats.queued;
         stats.producer_wait = self.room.waited();
         stats.consumer_wait = self.items.waited();

@@ -1,8 +1,9 @@
 //! What happens at the process's exit: submitted jobs are finished, then read-ahead is cancelled
-//! and given one short deadline. A forked child has its own registry, so it waits only for its own.
+//! and given one short deadline. A long wait names its jobs and shows where they are.
+//! A forked child has its own registry, so it waits only for its own.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::listing::{Entry, snapshot};
@@ -11,20 +12,22 @@ use super::{State, current, stopping};
 use crate::os::fork::PerProcess;
 use crate::os::{at_exit, output};
 use crate::sync::{clean_up, plain};
-use crate::{Error, Result, Status};
+use crate::{Deadline, Error, Result, Status};
 
 pub(crate) const EXITING: Error = Error::fixed(Status::Cancelled, "the process is exiting");
 
 /// How often an exit that waits for jobs looks at what keeps them.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
-/// After this many looks it says what it is waiting for.
-const REPORT_AFTER_LOOKS: u32 = 60;
+/// After this many looks it says what it is waiting for, and then again at long intervals.
+const REPORT_AFTER_LOOKS: u32 = 4;
+const REPORT_EVERY_LOOKS: u32 = 600;
 
 #[derive(Default)]
 struct Exit {
     is_armed: AtomicBool,
     is_by_worker: AtomicBool,
+    is_waiting: AtomicBool,
     waiting: Mutex<Waiting>,
 }
 
@@ -48,6 +51,12 @@ pub(crate) fn arm() {
     if !is_armed.load(Ordering::SeqCst) && !is_armed.swap(true, Ordering::SeqCst) {
         is_armed.store(at_exit::register(handler), Ordering::SeqCst);
     }
+}
+
+/// Whether the exit is held up by a job. It says so itself, so no other report need.
+#[allow(dead_code, reason = "for the guard's report of a rank that is exiting")]
+pub(crate) fn is_waiting_for_jobs() -> bool {
+    EXIT.get().is_waiting.load(Ordering::SeqCst)
 }
 
 /// Called before a wait returns `Cancelled`. When a worker's `exit` is the cause, `main` must not
@@ -99,12 +108,14 @@ pub fn finish_jobs(timeout: Duration) -> Result<()> {
     let mut waiting = std::mem::take(&mut *shared());
     loop {
         let slice = LOOK_EVERY.min(timeout.saturating_sub(start.elapsed()));
-        let Err(busy) = stopping::wait_for_jobs(slice) else {
+        let outcome = stopping::wait_for_jobs(slice);
+        (EXIT.get().is_waiting).store(outcome.is_err(), Ordering::SeqCst);
+        let Err(busy) = outcome else {
             return Ok(());
         };
         waiting.since_last_look += slice;
         if waiting.since_last_look >= LOOK_EVERY {
-            waiting.look(&busy);
+            waiting.look();
         }
         if start.elapsed() >= timeout {
             *shared() = waiting;
@@ -114,7 +125,7 @@ pub fn finish_jobs(timeout: Duration) -> Result<()> {
 }
 
 impl Waiting {
-    fn look(&mut self, busy: &Error) {
+    fn look(&mut self) {
         let all = snapshot();
         let is_idle = !all.iter().any(|it| it.object.is_running_a_job());
         self.since_last_look = Duration::ZERO;
@@ -126,10 +137,22 @@ impl Waiting {
             // A mapped function may itself be waiting for a prefetcher.
             _ => stopping::cancel_read_ahead(&EXITING),
         }
-        if self.looks == REPORT_AFTER_LOOKS {
-            output::warn(&format!(
-                "the exit is waiting, as {busy}; cancel a pool before exit to drop its jobs"
-            ));
+        if self.looks % REPORT_EVERY_LOOKS == REPORT_AFTER_LOOKS {
+            let is_busy = |it: &&Arc<Entry>| !it.object.wait_for_jobs(Deadline::Now);
+            all.iter().filter(is_busy).for_each(|it| self.report(it));
         }
+    }
+
+    fn report(&self, pool: &Entry) {
+        let jobs = match pool.stats().queued {
+            0 => return,
+            1 => "a job".to_owned(),
+            count => format!("{count} jobs"),
+        };
+        let (seconds, name) = ((LOOK_EVERY * self.looks).as_secs(), &pool.name);
+        let stacks = pool.object.busy_threads_in_words();
+        output::warn(&format!(
+            "the exit has waited {seconds} s for {jobs} of pool {name:?}. Ctrl-C gives up.{stacks}"
+        ));
     }
 }

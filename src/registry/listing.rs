@@ -46,6 +46,11 @@ pub(crate) trait Listed: Send + Sync {
         false
     }
 
+    /// Where its threads are that have work, on lines that each start with a line break.
+    fn busy_threads_in_words(&self) -> String {
+        String::new()
+    }
+
     /// The addresses of a part that is allocated apart, and that threads sleep on.
     fn part(&self) -> Option<Range<usize>> {
         None

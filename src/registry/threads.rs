@@ -67,6 +67,10 @@ impl Thread {
         }))
     }
 
+    pub(crate) fn kernel_id(&self) -> u32 {
+        self.role().read().0
+    }
+
     pub(super) fn role(&self) -> &Role {
         &self.0.role
     }

@@ -13,7 +13,7 @@ import pytest
 
 import unhang
 from python_job import STALLED, run_alone
-from support import clean_env
+from support import FREE_THREADED, clean_env
 
 HOOKS = """
     import unhang
@@ -114,6 +114,7 @@ def test_the_deadline_outlasts_the_script_and_prints_stacks(tmp_path, stuck, sho
     """
     ended = run_alone(tmp_path, source)
     assert (ended.status, ended.out) == (1, "buffered\n")
+    shown = "Python stacks" if FREE_THREADED and " " in shown else shown
     assert re.search(rf"ValueError: first.*{shown}.*in stuck_here", ended.err, re.S)
 
 
@@ -136,11 +137,12 @@ def test_a_stall_report_reads_stacks_without_the_gil(tmp_path):
         import ctypes, unhang
         with unhang.guard(stall_report=0.1) as guard:
             guard.step()
-            ctypes.PyDLL(None).system(b"until grep -q GIL 0.err; do sleep 0.05; done")
+            ctypes.PyDLL(None).system(b"until grep -q module 0.err; do sleep 0.05; done")
     """
     ended = run_alone(tmp_path, source)
     assert ended.status == 0
-    assert re.search(r"train.py:\d+ <module>.*holds the GIL", ended.err, re.S)
+    assert re.search(r"train.py:\d+ <module>", ended.err)
+    assert ("holds the GIL" in ended.err) != FREE_THREADED
     assert "Python stacks" not in ended.err and "the stacks of" not in ended.err
 
 

@@ -47,6 +47,56 @@ def test_no_bound_and_huge_bounds(make, maxsize):
 
 
 @both
+def test_the_bound_can_be_changed(make):
+    q = make(3)
+    for number in range(3):
+        q.put(number)
+    q.maxsize = 2
+    assert (q.get(), q.full(), q.maxsize) == (0, True, 2)
+    with pytest.raises(queue.Full):
+        q.put_nowait(3)
+    q.maxsize = 0
+    for number in range(3, 100):
+        q.put_nowait(number)
+    assert [q.get() for _ in range(98)] == list(range(1, 99))
+    with q.mutex:
+        assert len(q.queue) == 1
+        q.queue.clear()
+    assert q.empty() and not q.queue
+
+
+def test_a_higher_bound_wakes_a_put_and_a_lower_one_drops_nothing():
+    q = unhang.Queue(1)
+    q.put(0)
+    waiting = Background(q.put, 1)
+    wait_until(lambda: q.stats().producer_wait > 0, "the put to wait")
+    q.maxsize = 2
+    assert waiting.outcome() is None
+    q.maxsize = 1
+    assert (q.stats().capacity, q.stats().queued, q.get(), q.get()) == (1, 2, 0, 1)
+    with pytest.raises(TypeError, match="maxsize"):
+        q.maxsize = "2"
+
+
+@pytest.mark.parametrize("end", ["shutdown", "close", "cancel"])
+def test_is_shutdown(end):
+    q = unhang.Queue()
+    assert q.is_shutdown is False
+    getattr(q, end)()
+    assert q.is_shutdown is True
+
+
+def test_what_needs_the_standard_queues_deque_says_so():
+    with pytest.raises(TypeError, match="only by taking them"):
+        list(unhang.Queue().queue)
+    with pytest.warns(RuntimeWarning, match=r"never calls Stack\._get"):
+
+        class Stack(unhang.Queue):
+            def _get(self):
+                return self.queue.pop()
+
+
+@both
 def test_bad_calls(make):
     q = make()
     with pytest.raises(ValueError, match="timeout"):

@@ -22,7 +22,7 @@ from flow_support import (  # noqa: F401
 )
 
 import unhang
-from support import wait_until
+from support import FREE_THREADED, wait_until
 
 
 def mapped(source, depth=16):
@@ -85,7 +85,9 @@ def test_a_cycle_through_the_source_and_the_items_is_collected(ahead):
     wait_until_full(trainer.stream, source, 2)
     del trainer
     wait_until(lambda: gc.collect() >= 0 and source.closed.is_set(), "the collector")
-    source.check_closed_by_its_thread()
+    # With no GIL, the collector holds on to an inner generator such as this one, and closes it.
+    if not FREE_THREADED:
+        source.check_closed_by_its_thread()
 
 
 def test_a_cycle_through_an_unread_error_is_collected(ahead):
@@ -189,7 +191,11 @@ def test_an_items_finaliser_can_close_it(ahead):
     streams.append(ahead((Item() for _ in source), 2))
     wait_until_full(streams[0], source, 2)
     next(streams[0])
-    wait_until(lambda: len(finalised) == source.made, "each item to be released once")
+    # With no GIL, an item's maker frees it, or else the collector.
+    collect = gc.collect if FREE_THREADED else int
+    wait_until(
+        lambda: collect() >= 0 and len(finalised) == source.made, "each item to be released once"
+    )
 
 
 def test_a_stuck_source_is_named_and_cleans_up_when_it_returns(capsys):

@@ -23,6 +23,7 @@ typedef struct {
   Parking* parking;
   PyThreadState* worker_state;  // NULL on other threads
   bool holds_gil;
+  bool keeps_gil;  // from one callback to the next
   long yielded_at;
 } Thread;
 
@@ -52,11 +53,12 @@ static bool resume(Thread* worker) {
   return true;
 }
 
-bool unhang_py_attach(void) {
+bool unhang_py_attach(bool keeps_gil) {
   unhang_py_visit visit;
   if (!unhang_py_enter(&visit)) return false;
   this_thread.worker_state = PyThreadState_Get();
   this_thread.holds_gil = true;
+  this_thread.keeps_gil = keeps_gil;
   return true;
 }
 
@@ -96,7 +98,9 @@ void unhang_py_leave(unhang_py_visit* visit) {
   if (!visit->keeps_gil) {
     visit->owns_thread_state ? delete_thread_state() : PyGILState_Release(visit->state);
   }
-  if (--this_thread.depth == 0) unhang_py_disarm_parking(this_thread.parking);
+  Thread* thread = &this_thread;
+  if (--thread->depth == 0) unhang_py_disarm_parking(thread->parking);
+  if (!thread->keeps_gil) unhang_py_before_wait();
 }
 
 unhang_status unhang_py_too_late(void) { return unhang_set_error("Python is shutting down"); }
@@ -111,9 +115,10 @@ void unhang_py_release(void* object) {
 }
 
 // Returns False, and goes on admitting them, while a job is unfinished: the library's own exit
-// handler would wait for ever for one that is parked. Submitting takes the GIL, so none slips in
-// after the look.
+// handler would wait for ever for one that is parked. Submitting takes the same lock, so none slips
+// in after the look.
 static PyObject* refuse_callbacks(PyObject* module, PyObject* unused) {
+  UNHANG_PY_LOCK_PROCESS();
   if (unhang_wait_for_jobs(0) == UNHANG_TIMEOUT) Py_RETURN_FALSE;
   atomic_store(&closed, true);
   PyThreadState* state = PyEval_SaveThread();

@@ -22,7 +22,7 @@ static PyTypeObject *feed_type, *batch_type;
 // ---- Batch ----
 
 static PyObject* wrap_batch(unhang_feed_batch* batch) {
-  Batch* self = (Batch*)PyType_GenericAlloc(batch_type, 0);
+  Batch* self = (Batch*)unhang_py_new_shared(batch_type);
   if (self) {
     self->batch = batch;
   } else {
@@ -32,6 +32,7 @@ static PyObject* wrap_batch(unhang_feed_batch* batch) {
 }
 
 static unhang_feed_batch* clone_batch(Batch* self) {
+  UNHANG_PY_LOCK(self);
   unhang_feed_batch* clone = NULL;
   if (!self->batch) {
     PyErr_SetString(PyExc_ValueError, "this batch has been released; make its tensors before that");
@@ -78,6 +79,7 @@ static PyObject* batch_clone(Batch* self, PyObject* Py_UNUSED(unused)) {
 }
 
 static PyObject* batch_release(Batch* self, PyObject* Py_UNUSED(unused)) {
+  UNHANG_PY_LOCK(self);
   unhang_feed_batch_free(self->batch);
   self->batch = NULL;
   Py_RETURN_NONE;
@@ -125,8 +127,7 @@ static PyObject* slot_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSE
     return NULL;
   request asked = {.feed = feed->feed};
   unhang_status status = unhang_py_wait(try_acquire, &asked, timeout_ms);
-  Slot* self =
-      (Slot*)(status == UNHANG_OK ? PyType_GenericAlloc(type, 0) : unhang_py_raise(status));
+  Slot* self = (Slot*)(status == UNHANG_OK ? unhang_py_new_shared(type) : unhang_py_raise(status));
   if (!self) {
     unhang_feed_slot_free(asked.slot);
     return NULL;
@@ -144,6 +145,7 @@ static bool is_unsent(Slot* self) {
 }
 
 static unhang_feed_slot* clone_slot(Slot* self) {
+  UNHANG_PY_LOCK(self);
   unhang_feed_slot* clone = NULL;
   if (!is_unsent(self)) return NULL;
   unhang_status status = unhang_feed_slot_clone(self->slot, &clone);
@@ -153,6 +155,7 @@ static unhang_feed_slot* clone_slot(Slot* self) {
 
 // start_copy(bytes, tag) queues the batch, and start_copy(bytes, 0) returns it.
 static PyObject* slot_start_copy(Slot* self, PyObject* args) {
+  UNHANG_PY_LOCK(self);
   Py_ssize_t bytes;
   unsigned long long tag;
   if (!PyArg_ParseTuple(args, "nK", &bytes, &tag) || !is_unsent(self)) return NULL;
@@ -173,6 +176,7 @@ static PyObject* slot_start_copy(Slot* self, PyObject* args) {
 }
 
 static PyObject* slot_discard(Slot* self, PyObject* Py_UNUSED(unused)) {
+  UNHANG_PY_LOCK(self);
   if (self->slot) unhang_feed_slot_discard(self->slot);
   unhang_feed_slot_free(self->slot);
   self->slot = NULL;

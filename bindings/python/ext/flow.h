@@ -4,12 +4,16 @@
 
 #include "native.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
+
 // ---- Workers (callbacks.c, worker.c) ----
 // A worker has one Python thread state for life. It keeps the GIL from one callback to the next,
-// and drops it only when the library is about to make it wait. None of these needs the GIL.
+// and drops it only when the library is about to make it wait. Where the GIL is off there is
+// nothing to gain by that, so it detaches after each callback. None of these needs the GIL.
 
 // Makes this thread a worker, which holds the GIL. False once callbacks are refused.
-bool unhang_py_attach(void);
+bool unhang_py_attach(bool keeps_gil);
 // Drops the GIL if this is a worker between callbacks.
 void unhang_py_before_wait(void);
 void unhang_py_detach(void);
@@ -25,6 +29,9 @@ extern unsigned long unhang_py_forks;
 
 // As PyEval_SaveThread.
 PyThreadState* unhang_py_drop_gil(void);
+// Passes through the interpreter's loop, where a thread does what the others have asked of it.
+// False if a signal's handler has raised there.
+bool unhang_py_answer_requests(void);
 // Lets a thread that has asked for the GIL have it. `last` is the caller's own, and starts as 0.
 void unhang_py_yield_gil(long* last);
 // Called before each item is taken: gives the GIL to a worker that has been waiting for it.
@@ -46,11 +53,24 @@ unhang_pool* unhang_py_pool_handle(PyObject* pool);
 typedef struct Item {
   struct Item *previous, *next;
   PyObject* object;
+#ifdef Py_GIL_DISABLED
+  // The list's lock, which outlives the list. No thread waits or calls Python under it, so the
+  // collector and a fork, which stop the others only there, never find it held.
+  pthread_mutex_t* lock;
+#endif
 } Item;
 
 typedef Item ItemList;  // the head of a ring
 
-static inline void items_init(ItemList* items) { items->previous = items->next = items; }
+#ifdef Py_GIL_DISABLED
+#define ITEMS_LOCK(item) pthread_mutex_lock((item)->lock)
+#define ITEMS_UNLOCK(item) pthread_mutex_unlock((item)->lock)
+#else
+#define ITEMS_LOCK(item) (void)0
+#define ITEMS_UNLOCK(item) (void)0
+#endif
+
+void items_init(ItemList* items);
 
 // Steals `object`. NULL with a MemoryError.
 static inline Item* items_wrap(ItemList* items, PyObject* object) {
@@ -60,16 +80,23 @@ static inline Item* items_wrap(ItemList* items, PyObject* object) {
     PyErr_NoMemory();
     return NULL;
   }
-  *item = (Item){items->previous, items, object};
-  item->previous->next = items->previous = item;
+  ITEMS_LOCK(items);
+  *item = *items;
+  item->next = items;
+  item->object = object;
+  item->previous->next = item;
+  items->previous = item;
+  ITEMS_UNLOCK(items);
   return item;
 }
 
 // Frees the item, and returns its reference.
 static inline PyObject* item_unwrap(Item* item) {
+  ITEMS_LOCK(item);
   PyObject* object = item->object;
   item->previous->next = item->next;
   item->next->previous = item->previous;
+  ITEMS_UNLOCK(item);
   PyMem_Free(item);
   return object;
 }
@@ -93,7 +120,7 @@ typedef struct {
   PyObject* runners;    // a list of the idle `run` methods of copies of `context`
   PyObject* errors;     // a list that keeps alive the exceptions which the library carries
   ItemList items;
-  long holders;
+  atomic_long holders;
 } Work;
 
 // The work whose source or function is running on this thread, or NULL.

@@ -1,5 +1,6 @@
 // Passes the GIL between a consumer and its workers. Left to CPython, a thread that wants it waits
-// 5 ms while the holder runs Python, and for ever while the holder runs only C.
+// 5 ms while the holder runs Python, and for ever while the holder runs only C. Where the GIL is
+// off there is nothing to pass, and the locks of native.h stand in for it.
 
 #include "flow.h"
 
@@ -23,6 +24,29 @@ enum {
 static atomic_int is_offered;
 static PyObject* do_nothing;
 
+#ifdef Py_GIL_DISABLED
+PyMutex unhang_py_process_lock;
+// Held from the start, as `sys` is emptied while the interpreter shuts down.
+static PyObject* is_gil_enabled;
+
+static void renew_process_lock(void) { unhang_py_process_lock = (PyMutex){0}; }
+
+bool unhang_py_has_gil(void) {
+  PyObject* answer = PyObject_CallNoArgs(is_gil_enabled);
+  if (!answer) PyErr_Clear();
+  Py_XDECREF(answer);
+  return answer != Py_False;
+}
+#else
+bool unhang_py_has_gil(void) { return true; }
+#endif
+
+bool unhang_py_answer_requests(void) {
+  PyObject* result = PyObject_CallNoArgs(do_nothing);
+  Py_XDECREF(result);
+  return result != NULL;
+}
+
 // Lets the consumer queue for the GIL again, now that this thread has had it.
 static inline void accept_offer(void) {
   if (!atomic_load_explicit(&is_offered, memory_order_relaxed)) return;
@@ -44,8 +68,7 @@ void unhang_py_yield_gil(long* last) {
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
   if (now.tv_nsec == *last) return;
   *last = now.tv_nsec;
-  Py_XDECREF(PyObject_CallNoArgs(do_nothing));
-  PyErr_Clear();
+  if (!unhang_py_answer_requests()) PyErr_Clear();
 }
 
 // Dropping the GIL and taking it straight back would beat the woken thread to it, and restart that
@@ -69,6 +92,13 @@ void unhang_py_offer_gil(int64_t* last_call_ns) {
 }
 
 int unhang_py_add_gil(PyObject* module) {
+#ifdef Py_GIL_DISABLED
+  if (!(is_gil_enabled = PyImport_ImportModuleAttrString("sys", "_is_gil_enabled"))) return -1;
+  if (pthread_atfork(NULL, NULL, renew_process_lock) != 0) {
+    PyErr_NoMemory();
+    return -1;
+  }
+#endif
   PyObject* code = Py_CompileString("lambda: None", "<unhang>", Py_eval_input);
   PyObject* globals = code ? PyDict_New() : NULL;
   do_nothing = globals ? PyEval_EvalCode(code, globals, globals) : NULL;

@@ -47,6 +47,7 @@ int unhang_py_text(PyObject* value, void* out) {
 // ---- The handle ----
 
 static bool begin_call(GuardHandle* self) {
+  UNHANG_PY_LOCK(self);
   if (self->closed) {
     unhang_py_raise_named("Closed", "this guard has ended; make a new one");
     return false;
@@ -57,6 +58,7 @@ static bool begin_call(GuardHandle* self) {
 
 // Call it once the status has become a result, as freeing may overwrite the last error.
 static PyObject* end_call(GuardHandle* self, PyObject* result) {
+  UNHANG_PY_LOCK(self);
   if (--self->calls == 0 && self->closed) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
@@ -68,12 +70,15 @@ static PyObject* end_call(GuardHandle* self, PyObject* result) {
 
 bool unhang_py_claim_handle(PyObject* handle) {
   GuardHandle* self = (GuardHandle*)handle;
-  if (Py_TYPE(handle) != handle_type || self->claimed || self->pid != getpid()) return false;
+  if (Py_TYPE(handle) != handle_type || self->pid != getpid()) return false;
+  UNHANG_PY_LOCK(self);
+  if (self->claimed) return false;
   self->claimed = true;
   return begin_call(self);
 }
 
 void unhang_py_close_handle(PyObject* handle) {
+  UNHANG_PY_LOCK(handle);
   ((GuardHandle*)handle)->closed = true;
   end_call((GuardHandle*)handle, NULL);
 }
@@ -92,6 +97,7 @@ static PyObject* handle_leave(PyObject* self, PyObject* unused) {
 }
 
 static PyObject* handle_is_closed(GuardHandle* self, PyObject* unused) {
+  UNHANG_PY_LOCK(self);
   return PyBool_FromLong(self->closed);
 }
 
@@ -219,7 +225,19 @@ static void free_section(PyObject* capsule) {
   WITHOUT_GIL(unhang_section_free(section));
 }
 
-// The section lasts as long as the result.
+// Takes what `protect` gave. To drop it is not enough where the GIL is off: if another thread made
+// it, it lives until that one next runs Python.
+static PyObject* end_section(PyObject* module, PyObject* capsule) {
+  if (capsule == Py_None) Py_RETURN_NONE;
+  UNHANG_PY_LOCK(capsule);
+  if (PyCapsule_IsValid(capsule, SECTION) && PyCapsule_GetDestructor(capsule)) {
+    PyCapsule_SetDestructor(capsule, NULL);
+    free_section(capsule);
+  }
+  Py_RETURN_NONE;
+}
+
+// The section lasts until it is ended, or its result is freed.
 static PyObject* protect(PyObject* module, PyObject* args) {
   long long limit_ms;
   unsigned long long flags;
@@ -291,6 +309,7 @@ static PyMethodDef functions[] = {
     {"guard_new", guard_new, METH_VARARGS, NULL},
     {"guard_step", step, METH_NOARGS, NULL},
     {"guard_protect", protect, METH_VARARGS, NULL},
+    {"guard_end_section", end_section, METH_O, NULL},
     {"guard_set_label", set_label, METH_VARARGS, NULL},
     {"guard_disarm", disarm, METH_NOARGS, NULL},
     {"guard_leave_group", leave_group, METH_VARARGS, NULL},

@@ -78,9 +78,10 @@ static void fail(PyObject* guard, PyObject* error, bool printed) {
 // `guards` is a list, outermost first, which each of them leaves as it fails.
 static void fail_all(PyObject* guards, PyObject* error) {
   for (Py_ssize_t i = PyList_Size(guards); i > 0; i = Py_MIN(i - 1, PyList_Size(guards))) {
-    PyObject* guard = Py_NewRef(PyList_GetItem(guards, i - 1));
-    fail(guard, error, false);
-    Py_DECREF(guard);
+    PyObject* guard = PySequence_GetItem(guards, i - 1);
+    if (guard) fail(guard, error, false);
+    PyErr_Clear();  // Another thread may have ended that one just now.
+    Py_XDECREF(guard);
   }
 }
 

@@ -3,6 +3,8 @@
 // The safe way needs the GIL, so a helper thread asks for it while the caller keeps the time. If it
 // does not come and the process is about to exit, faulthandler reads the stacks without it. That
 // can crash an interpreter that is running, so a report that does not end the process never tries.
+// A free-threaded Python has neither way: one thread in native code holds up the first, and
+// faulthandler refuses the second. There the core reads the stacks.
 
 #include <pthread.h>
 #include <signal.h>
@@ -77,7 +79,20 @@ static bool try_with_gil(PyObject* hooks, int64_t patience_ms) {
   return printed;
 }
 
+#ifdef Py_GIL_DISABLED
+enum { IS_FREE_THREADED = true };
+#else
+enum { IS_FREE_THREADED = false };
+#endif
+
 void unhang_py_print_stacks(int32_t exiting, void* hooks) {
+  if (IS_FREE_THREADED) {
+    char heading[80];
+    snprintf(heading, sizeof heading,
+             "Python stacks of process %d (most recent call last):", getpid());
+    unhang_print_stacks(heading, 0);
+    return;
+  }
   bool shutting_down = unhang_py_refuses_callbacks();
   if (!shutting_down && try_with_gil(hooks, exiting ? EXIT_PATIENCE_MS : REPORT_PATIENCE_MS)) {
     return;
@@ -114,8 +129,21 @@ static PyObject* borrow_stack_dump(PyObject* module, PyObject* args) {
   return PyBool_FromLong(borrowed);
 }
 
-static PyMethodDef functions[] = {{"borrow_stack_dump", borrow_stack_dump, METH_VARARGS, NULL},
-                                  {0}};
+static PyObject* print_stack(PyObject* module, PyObject* args) {
+  const char* heading;
+  unsigned int thread;
+  if (!PyArg_ParseTuple(args, "sI", &heading, &thread)) return NULL;
+  PyThreadState* state = PyEval_SaveThread();
+  const unhang_status status = unhang_print_stacks(heading, thread);
+  PyEval_RestoreThread(state);
+  return unhang_py_none_or_raise(status);
+}
+
+static PyMethodDef functions[] = {
+    {"borrow_stack_dump", borrow_stack_dump, METH_VARARGS, NULL},
+    {"print_stack", print_stack, METH_VARARGS, NULL},
+    {0},
+};
 
 int unhang_py_add_guard_stacks(PyObject* module) {
   return PyModule_AddFunctions(module, functions);

@@ -9,7 +9,7 @@
 // clang-format off
 #define PARTS(X) \
   X(errors) X(callbacks) X(status) X(uncollected) X(child) X(gil) X(registry) X(queue) \
-  X(stream) X(pool) X(rank) X(progress) X(once) X(guard) X(guard_calls) X(feed)
+  X(stream) X(pool) X(rank) X(progress) X(once) X(guard) X(guard_calls) X(feed) X(frames)
 // clang-format on
 #define DECLARE(part) __attribute__((weak)) int unhang_py_add_##part(PyObject* module);
 #define LIST(part) unhang_py_add_##part,
@@ -19,6 +19,19 @@ PyTypeObject* unhang_py_add_type(PyObject* module, PyType_Spec* spec) {
   PyTypeObject* type = (PyTypeObject*)PyType_FromSpec(spec);
   if (type && PyModule_AddType(module, type) < 0) Py_CLEAR(type);
   return type;
+}
+
+PyObject* unhang_py_new_shared(PyTypeObject* type) {
+  PyObject* self = PyType_GenericAlloc(type, 0);
+#if defined(Py_GIL_DISABLED) && defined(_Py_REF_MERGED)
+  // The state of an object whose maker has ended. No other thread has seen this one yet.
+  if (self) {
+    self->ob_tid = _Py_UNOWNED_TID;
+    self->ob_ref_local = 0;
+    self->ob_ref_shared = _Py_REF_SHARED(1, _Py_REF_MERGED);
+  }
+#endif
+  return self;
 }
 
 void unhang_py_free_object(PyObject* self) {
@@ -64,6 +77,9 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void) {
   int (*const parts[])(PyObject*) = {PARTS(LIST)};
   PyObject* module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+  if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0) Py_CLEAR(module);
+#endif
   for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++) {
     if (parts[i] && parts[i](module) < 0) Py_CLEAR(module);
   }

@@ -62,6 +62,7 @@ static unhang_status run_job(void* job) {
 static void release_job(void* job) { call_job(job, "release", true); }
 
 static PyObject* pool_submit(Pool* self, PyObject* job) {
+  UNHANG_PY_LOCK_PROCESS();  // against refuse_callbacks
   if (unhang_py_refuses_callbacks()) {
     return unhang_py_raise_named("Closed",
                                  "cannot schedule new futures after interpreter shutdown");

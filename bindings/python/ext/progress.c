@@ -3,10 +3,16 @@
 
 #include "native.h"
 
+#include <stdatomic.h>
+#include <time.h>
+
 typedef struct {
   PyObject ob_base;
-  // Set once, and freed only with the object, so a call without the GIL may use it.
-  unhang_progress* handle;
+  // Freed only with the object, so a call without the GIL may use it. One that is not shown can be
+  // replaced, once, and is then `retired`.
+  _Atomic(unhang_progress*) handle;
+  unhang_progress* retired;
+  _Atomic int64_t moved_at_ns;  // 0 in a bar that keeps no time
 } Bar;
 
 typedef struct {
@@ -25,7 +31,17 @@ static int call_method(Bar* bar, const char* name) {
   return result ? 0 : -1;
 }
 
+// Good to a few milliseconds, and several times cheaper than the exact clock.
+static int64_t rough_now_ns(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
 static inline int add(Bar* bar, uint64_t count) {
+  if (atomic_load_explicit(&bar->moved_at_ns, memory_order_relaxed)) {
+    atomic_store_explicit(&bar->moved_at_ns, rough_now_ns(), memory_order_relaxed);
+  }
   return unhang_progress_add(bar->handle, count) ? call_method(bar, "_deliver") : 0;
 }
 
@@ -45,6 +61,7 @@ static void close_quietly(Bar* bar) {
 }
 
 static PyObject* counting_next(Counting* self) {
+  UNHANG_PY_LOCK(self);
   if (self->has_item_out) {
     self->has_item_out = false;
     if (add(self->bar, 1) < 0) return NULL;
@@ -139,13 +156,21 @@ static PyObject* bar_open(Bar* self, PyObject* arguments, PyObject* keywords) {
   label = unhang_py_utf8(label);
   unit = label ? unhang_py_utf8(unit) : NULL;
   PyObject* result = NULL;
-  if (unit && self->handle) {
+  UNHANG_PY_LOCK(self);
+  if (unit && self->handle && (self->retired || unhang_progress_is_shown(self->handle))) {
     PyErr_SetString(PyExc_RuntimeError,
                     "this bar is already set up; use reset(), or make a new one");
   } else if (unit) {
     options.label = PyBytes_AsString(label);
     options.unit = PyBytes_AsString(unit);
-    result = unhang_py_none_or_raise(unhang_progress_new(&options, &self->handle));
+    unhang_progress* opened;
+    const unhang_status status = unhang_progress_new(&options, &opened);
+    if (status == UNHANG_OK) {
+      self->retired = self->handle;
+      self->handle = opened;
+      unhang_progress_close(self->retired);
+    }
+    result = unhang_py_none_or_raise(status);
   }
   Py_XDECREF(label);
   Py_XDECREF(unit);
@@ -175,6 +200,16 @@ static PyObject* bar_set_note(Bar* self, PyObject* text) {
   return set_text(self, unhang_progress_set_note, text);
 }
 
+// An empty line waits until the bar is off the screen.
+static PyObject* bar_set_line(Bar* self, PyObject* text) {
+  const char* line = text == Py_None ? NULL : "";
+  if (line && PyUnicode_GetLength(text) != 0) return set_text(self, unhang_progress_set_line, text);
+  PyThreadState* thread = PyEval_SaveThread();
+  unhang_status status = unhang_progress_set_line(self->handle, line);
+  PyEval_RestoreThread(thread);
+  return unhang_py_none_or_raise(status);
+}
+
 static PyObject* bar_set_count(Bar* self, PyObject* number) {
   return set_number(self, unhang_progress_set_count, number);
 }
@@ -185,6 +220,17 @@ static PyObject* bar_set_total(Bar* self, PyObject* number) {
 
 static PyObject* bar_count(Bar* self, PyObject* unused) {
   return PyLong_FromUnsignedLongLong(unhang_progress_count(self->handle));
+}
+
+static PyObject* bar_keep_time(Bar* self, PyObject* unused) {
+  self->moved_at_ns = rough_now_ns();
+  Py_RETURN_NONE;
+}
+
+// Since the last update, or the last call of _keep_time.
+static PyObject* bar_idle_seconds(Bar* self, PyObject* unused) {
+  const int64_t moved_at_ns = self->moved_at_ns;
+  return PyFloat_FromDouble((double)(rough_now_ns() - moved_at_ns) / 1e9);
 }
 
 static PyObject* bar_is_shown(Bar* self, PyObject* unused) {
@@ -230,6 +276,7 @@ static PyObject* bar_read(Bar* self, PyObject* unused) {
 
 static void bar_dealloc(Bar* self) {
   unhang_progress_free(self->handle);
+  unhang_progress_free(self->retired);
   unhang_py_free_object((PyObject*)self);
 }
 
@@ -243,9 +290,12 @@ static PyMethodDef bar_methods[] = {
     {"_iterate", UNHANG_PY_METHOD(bar_iterate), METH_O, NULL},
     {"_set_label", UNHANG_PY_METHOD(bar_set_label), METH_O, NULL},
     {"_set_note", UNHANG_PY_METHOD(bar_set_note), METH_O, NULL},
+    {"_set_line", UNHANG_PY_METHOD(bar_set_line), METH_O, NULL},
     {"_set_count", UNHANG_PY_METHOD(bar_set_count), METH_O, NULL},
     {"_set_total", UNHANG_PY_METHOD(bar_set_total), METH_O, NULL},
     {"_count", UNHANG_PY_METHOD(bar_count), METH_NOARGS, NULL},
+    {"_keep_time", UNHANG_PY_METHOD(bar_keep_time), METH_NOARGS, NULL},
+    {"_idle_seconds", UNHANG_PY_METHOD(bar_idle_seconds), METH_NOARGS, NULL},
     {"_is_shown", UNHANG_PY_METHOD(bar_is_shown), METH_NOARGS, NULL},
     {"_reset", UNHANG_PY_METHOD(bar_reset), METH_NOARGS, NULL},
     {"_refresh", UNHANG_PY_METHOD(bar_refresh), METH_NOARGS, NULL},

@@ -22,7 +22,7 @@ typedef struct {
 } Transfer;
 
 // queue.Full and queue.Empty, held from the first queue on: nothing can be imported at shutdown.
-static PyObject *full_error, *empty_error;
+static _Atomic(PyObject*) full_error, empty_error;
 
 static unhang_status try_put(void* argument, int64_t timeout_ms) {
   Transfer* transfer = argument;
@@ -34,7 +34,13 @@ static unhang_status try_get(void* argument, int64_t timeout_ms) {
   return unhang_consumer_get(transfer->queue->consumer, &transfer->item, timeout_ms);
 }
 
+static inline void begin_task(Queue* self) {
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
+  self->unfinished_tasks++;
+}
+
 static void finish_task(Queue* self) {
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
   if (--self->unfinished_tasks > 0 || !self->joiners) return;
   PyObject *joiners = self->joiners, *type, *pending, *traceback;
   self->joiners = NULL;
@@ -58,7 +64,7 @@ static inline PyObject* put(Queue* self, PyObject* object, int64_t timeout_ms) {
   Transfer transfer = {self, items_wrap(&self->items, Py_NewRef(object))};
   if (!transfer.item) return NULL;
   // Counted first: a consumer may be done with the item before this thread has the GIL again.
-  self->unfinished_tasks++;
+  begin_task(self);
   unhang_status status = try_put(&transfer, 0);
   if (status == UNHANG_TIMEOUT && timeout_ms > 0) {
     status = unhang_py_wait(try_put, &transfer, timeout_ms);
@@ -152,6 +158,7 @@ static PyObject* queue_qsize(Queue* self, PyObject* unused) {
 }
 
 static PyObject* queue_task_done(Queue* self, PyObject* unused) {
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
   if (self->unfinished_tasks <= 0) {
     PyErr_SetString(PyExc_ValueError, "task_done() called too many times: once for each get()");
     return NULL;
@@ -162,6 +169,7 @@ static PyObject* queue_task_done(Queue* self, PyObject* unused) {
 
 // Returns False if there is nothing to wait for.
 static PyObject* queue_release_when_done(Queue* self, PyObject* lock) {
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
   // Made first, as an allocation may run a finaliser that uses this queue.
   PyObject* fresh = PyList_New(0);
   if (!fresh) return NULL;
@@ -187,6 +195,7 @@ static PyObject* queue_fail(Queue* self, PyObject* error) {
   }
   // This runs the error's __str__, and so other threads. Nothing after it does.
   unhang_py_fail_borrowed(error);
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
   if (!self->failure) {
     unhang_status status = unhang_producer_fail_with_last_error(self->producer);
     if (status != UNHANG_OK) return unhang_py_raise(status);
@@ -202,33 +211,51 @@ static PyObject* queue_stats(Queue* self, PyObject* unused) {
   return status == UNHANG_OK ? unhang_py_stats(&stats) : unhang_py_raise(status);
 }
 
-// A capacity of 0 or less is no bound.
+// 0 or less is no bound.
+static size_t bound(Py_ssize_t capacity) { return capacity > 0 ? (size_t)capacity : SIZE_MAX; }
+
+static PyObject* queue_resize(Queue* self, PyObject* args) {
+  Py_ssize_t capacity;
+  if (!PyArg_ParseTuple(args, "n", &capacity)) return NULL;
+  return unhang_py_none_or_raise(unhang_producer_set_capacity(self->producer, bound(capacity)));
+}
+
 static PyObject* queue_open(Queue* self, PyObject* args) {
   Py_ssize_t capacity;
   const char* name;
   int cancel_on_failure;
   if (!PyArg_ParseTuple(args, "nyp", &capacity, &name, &cancel_on_failure)) return NULL;
+  const bool has_gil = unhang_py_has_gil();
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
   if (self->producer) return unhang_py_raise_named("Error", "this queue is initialised already");
+  const uint64_t sharing = has_gil ? UNHANG_QUEUE_SHARES_A_LOCK : 0;
   const unhang_queue_options options = {
       .size = sizeof options,
-      .capacity = capacity > 0 ? (size_t)capacity : SIZE_MAX,
+      .capacity = bound(capacity),
       .release = item_release,
       .name = name,
-      .flags = UNHANG_QUEUE_SHARES_A_LOCK | (cancel_on_failure ? UNHANG_CANCEL_ON_FAILURE : 0)};
-  self->forks = unhang_py_forks;
+      .flags =
+          UNHANG_QUEUE_RESIZABLE | sharing | (cancel_on_failure ? UNHANG_CANCEL_ON_FAILURE : 0)};
   return unhang_py_none_or_raise(unhang_queue_new(&options, &self->producer, &self->consumer));
 }
 
+static bool hold_standard_errors(void) {
+  if (empty_error) return true;
+  PyObject* standard = PyImport_ImportModule("queue");
+  PyObject* full = standard ? PyObject_GetAttrString(standard, "Full") : NULL;
+  PyObject* empty = full ? PyObject_GetAttrString(standard, "Empty") : NULL;
+  Py_XDECREF(standard);
+  if (!empty) return false;
+  full_error = full;
+  empty_error = empty;
+  return true;
+}
+
 static PyObject* queue_new(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  if (!empty_error) {
-    PyObject* standard = PyImport_ImportModule("queue");
-    full_error = standard ? PyObject_GetAttrString(standard, "Full") : NULL;
-    empty_error = full_error ? PyObject_GetAttrString(standard, "Empty") : NULL;
-    Py_XDECREF(standard);
-    if (!empty_error) return NULL;
-  }
-  Queue* self = (Queue*)PyType_GenericAlloc(type, 0);
-  if (self) items_init(&self->items);
+  Queue* self = hold_standard_errors() ? (Queue*)PyType_GenericAlloc(type, 0) : NULL;
+  if (!self) return NULL;
+  items_init(&self->items);
+  self->forks = unhang_py_forks;
   return (PyObject*)self;
 }
 
@@ -284,6 +311,7 @@ static PyMethodDef methods[] = {
      "cancel($self, /)\n--\n\nEvery waiter, and every later put and get, raises Cancelled."},
     {"_fail", UNHANG_PY_METHOD(queue_fail), METH_O, NULL},
     {"_open", UNHANG_PY_METHOD(queue_open), METH_VARARGS, NULL},
+    {"_resize", UNHANG_PY_METHOD(queue_resize), METH_VARARGS, NULL},
     {"_next_or", UNHANG_PY_METHOD(queue_next_or), METH_O, NULL},
     {"_release_when_done", UNHANG_PY_METHOD(queue_release_when_done), METH_O, NULL},
     {"_stats", UNHANG_PY_METHOD(queue_stats), METH_NOARGS, NULL},

@@ -3,6 +3,8 @@
 // It gives its threads and its handle back as soon as it ends, however that comes about, and says
 // the same at every later call. A weak reference's callback stops one that was dropped: in a cycle,
 // that runs before any finaliser, so a generator is still closed on the thread that ran it.
+//
+// Each way in from Python takes the stream's lock, and the other functions rely on that.
 
 #include "flow.h"
 
@@ -21,6 +23,7 @@ typedef struct {
   PyObject* ending;     // NULL while it runs; None after the last item; else an exception
   unhang_stats stats;   // the last ones, once freed
   int64_t deadline_ns;  // for the whole of a map, or 0
+  bool has_gil;
   int64_t last_call_ns;
   unsigned long forks;
 } Stream;
@@ -57,7 +60,7 @@ static unhang_status read_stats(Stream* self) {
 static void leave(Stream* self) {
   if (--self->callers > 0 || !self->is_stopped) return;
   read_stats(self);
-  Stream old = *self;
+  const Stream old = {.prefetch = self->prefetch, .map = self->map, .work = self->work};
   self->prefetch = NULL;
   self->map = NULL;
   self->work = NULL;
@@ -116,12 +119,13 @@ static void end(Stream* self, unhang_status status) {
 
 // NULL with no exception at the end.
 static PyObject* take(Stream* self, int64_t timeout_ms) {
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
   if (!self->work || self->is_stopped) return raise_ending(self);
   if (unhang_py_running_work == self->work) {
     return unhang_py_raise_named("Cycle", "a prefetcher or map cannot be read by its own worker");
   }
   self->callers++;
-  unhang_py_offer_gil(&self->last_call_ns);
+  if (self->has_gil) unhang_py_offer_gil(&self->last_call_ns);
   Next next = {self, NULL};
   unhang_status status = try_next(&next, 0);
   bool is_overdue = false;
@@ -167,6 +171,7 @@ static PyObject* stream_get(Stream* self, PyObject* args, PyObject* keywords) {
 }
 
 static PyObject* stream_cancel(Stream* self, PyObject* unused) {
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
   if (!self->work || self->forks != unhang_py_forks) Py_RETURN_NONE;
   self->callers++;
   cancel(self);
@@ -178,6 +183,7 @@ static PyObject* stream_cancel(Stream* self, PyObject* unused) {
 static PyObject* stream_stop(Stream* self, PyObject* timeout) {
   int64_t timeout_ms;
   if (!unhang_py_timeout(timeout, &timeout_ms)) return NULL;
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
   if (!self->work) Py_RETURN_TRUE;
   self->callers++;
   self->is_stopped = true;
@@ -194,16 +200,19 @@ static PyObject* stream_stop(Stream* self, PyObject* timeout) {
 }
 
 static PyObject* stream_stop_briefly(Stream* self, PyObject* unused) {
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
   stop_briefly(self, true);
   Py_RETURN_NONE;
 }
 
 static PyObject* stream_stats(Stream* self, PyObject* unused) {
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
   unhang_status status = self->work ? read_stats(self) : UNHANG_OK;
   return status == UNHANG_OK ? unhang_py_stats(&self->stats) : unhang_py_raise(status);
 }
 
 static void drop(Stream* self) {
+  UNHANG_PY_LOCK_UNLESS_FORKED(self);
   self->is_dropped = true;
   stop_briefly(self, true);
 }
@@ -280,9 +289,10 @@ static PyObject* stream_start(PyObject* type, PyObject* args, PyObject* keywords
   plan.limit = limit < 0 ? SIZE_MAX : (size_t)limit;
   if (pool != Py_None && !(plan.pool = unhang_py_pool_handle(pool))) return NULL;
 
-  Stream* self = (Stream*)PyType_GenericAlloc((PyTypeObject*)type, 0);
+  Stream* self = (Stream*)unhang_py_new_shared((PyTypeObject*)type);
   if (!self) return NULL;
   self->forks = unhang_py_forks;
+  self->has_gil = unhang_py_has_gil();
   if (timeout_ms < INT64_MAX / 2000000) {
     self->deadline_ns = unhang_py_now_ns() + timeout_ms * 1000000;
   }

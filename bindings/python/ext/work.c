@@ -65,10 +65,11 @@ static PyObject* take_error(void) {
 
 // Nobody needs to be told of such an error, which UNHANG_CANCELLED says to the library.
 static bool follows_a_stop(PyObject* error) {
-  PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), "unhang._exit");
+  PyObject* module = PyMapping_GetItemString(PyImport_GetModuleDict(), "unhang._exit");
   PyObject* answer = module ? PyObject_CallMethod(module, "follows_a_stop", "(O)", error) : NULL;
   const bool follows = answer == Py_True;
   Py_XDECREF(answer);
+  Py_XDECREF(module);
   PyErr_Clear();
   return follows;
 }
@@ -147,21 +148,27 @@ unhang_source work_source(Work* work) {
 
 // Only one thread at a time can be in a context, so each call borrows a copy. A slot in `runners`
 // is None while its copy is in use.
-static PyObject* call_in_context(Work* work, PyObject* function, PyObject* input) {
+static PyObject* borrow_runner(Work* work, Py_ssize_t* slot) {
+  UNHANG_PY_LOCK(work->runners);
   const Py_ssize_t count = PyList_Size(work->runners);
-  Py_ssize_t slot = 0;
-  while (slot < count && PyList_GetItem(work->runners, slot) == Py_None) slot++;
-  PyObject* run;
-  if (slot < count) {
-    run = Py_NewRef(PyList_GetItem(work->runners, slot));
-    PyList_SetItem(work->runners, slot, Py_NewRef(Py_None));
-  } else {
-    if (PyList_Append(work->runners, Py_None) < 0) return NULL;
-    PyObject* copy = PyObject_CallMethod(work->context, "copy", NULL);
-    run = copy ? PyObject_GetAttrString(copy, "run") : NULL;
-    Py_XDECREF(copy);
-    if (!run) return NULL;
+  for (*slot = 0; *slot < count; ++*slot) {
+    PyObject* run = PyList_GetItem(work->runners, *slot);
+    if (run == Py_None) continue;
+    Py_INCREF(run);
+    PyList_SetItem(work->runners, *slot, Py_NewRef(Py_None));
+    return run;
   }
+  if (PyList_Append(work->runners, Py_None) < 0) return NULL;
+  PyObject* copy = PyObject_CallMethod(work->context, "copy", NULL);
+  PyObject* run = copy ? PyObject_GetAttrString(copy, "run") : NULL;
+  Py_XDECREF(copy);
+  return run;
+}
+
+static PyObject* call_in_context(Work* work, PyObject* function, PyObject* input) {
+  Py_ssize_t slot;
+  PyObject* run = borrow_runner(work, &slot);
+  if (!run) return NULL;
   PyObject* output = PyObject_CallFunctionObjArgs(run, function, input, NULL);
   PyList_SetItem(work->runners, slot, run);
   return output;

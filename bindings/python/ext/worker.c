@@ -8,6 +8,7 @@
 typedef struct {
   PyObject* setup;
   sigset_t creator_mask;
+  bool has_gil;
 } Hooks;
 
 static unhang_status start(size_t index, void* context) {
@@ -16,7 +17,7 @@ static unhang_status start(size_t index, void* context) {
   // Ctrl-C is safe all the same: Python runs handlers on the main thread, and waits are sliced.
   pthread_sigmask(SIG_SETMASK, &hooks->creator_mask, NULL);
   unhang_py_visit visit;
-  if (!unhang_py_attach() || !unhang_py_enter(&visit)) return unhang_py_too_late();
+  if (!unhang_py_attach(hooks->has_gil) || !unhang_py_enter(&visit)) return unhang_py_too_late();
   PyObject* result = PyObject_CallMethod(hooks->setup, "start", "n", (Py_ssize_t)index);
   // The library gets the message alone: it would hide the exception from the collector.
   PyObject* message = result && result != Py_None ? unhang_py_utf8(result) : NULL;
@@ -63,11 +64,13 @@ bool unhang_py_thread_hooks(PyObject* setup, unhang_thread_hooks* out) {
   }
   hooks->setup = Py_NewRef(setup);
   pthread_sigmask(SIG_SETMASK, NULL, &hooks->creator_mask);
-  // There is no after_wait: the next callback takes the GIL, if there is one.
+  hooks->has_gil = unhang_py_has_gil();
+  // There is no after_wait: the next callback takes the GIL, if there is one. Workers that have a
+  // before_wait take turns.
   *out = (unhang_thread_hooks){.size = sizeof *out,
                                .start = start,
                                .stop = stop,
-                               .before_wait = before_wait,
+                               .before_wait = hooks->has_gil ? before_wait : NULL,
                                .context = hooks,
                                .release_context = release};
   return true;

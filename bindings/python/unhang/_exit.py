@@ -7,6 +7,8 @@
 3. After the very last atexit handler: jobs are finished again, read-ahead is cancelled, its threads
    get one shared deadline, the jobs that they submitted are finished, and callbacks into Python
    are refused (ext/native.h).
+
+The core says which job a long wait is for, and where it is. Ctrl-C gives up all the waits.
 """
 
 from __future__ import annotations
@@ -49,7 +51,7 @@ def warn(message: str) -> None:
     """Prints a line, if stderr still takes one."""
     try:
         sys.stderr.write(f"unhang: {message}\n")
-    except (AttributeError, OSError, ValueError):
+    except (AttributeError, OSError, RuntimeError, ValueError):  # A signal may come in a write.
         return
 
 
@@ -101,6 +103,39 @@ def follows_a_stop(error: BaseException) -> bool:
     return isinstance(error, Closed | Cancelled) or (has_ended and not _other_threads_go_on())
 
 
+def _letting_ctrl_c_through(wait: Callable[[], None]) -> None:
+    """A handler that only sets a flag for the script's loop would make the wait deaf to Ctrl-C.
+
+    The first one stays that handler's, as it may be a scheduler's notice during a last checkpoint.
+    """
+    signal = sys.modules["_signal"]  # `signal` itself may not have been imported.
+    own, has_come = signal.getsignal(signal.SIGINT), False
+
+    def handle(number: int, frame: object) -> None:
+        nonlocal has_come
+        if has_come:
+            raise KeyboardInterrupt
+        has_come = True
+        own(number, frame)
+        warn("the exit still waits for jobs. Another Ctrl-C gives up.")
+
+    def install(handler: object) -> None:
+        signal.signal(signal.SIGINT, handler)
+        _native.guard_watch_signals()
+
+    if not callable(own) or own is signal.default_int_handler or _native.wait_for_jobs(0):
+        return wait()
+    try:
+        install(handle)
+    except ValueError:  # This is not the main thread.
+        return wait()
+    try:
+        wait()
+    finally:
+        if signal.getsignal(signal.SIGINT) is handle:
+            install(own)
+
+
 def _finish_jobs_unless_interrupted(wait: Callable[[], None]) -> None:
     global _has_begun, _was_interrupted
     _has_begun = True
@@ -113,7 +148,7 @@ def _finish_jobs_unless_interrupted(wait: Callable[[], None]) -> None:
 def _wait_alone() -> None:
     global _last_call
     _last_call = min(_last_call, time.monotonic() + STOP_TIMEOUT)
-    _native.finish_jobs()
+    _letting_ctrl_c_through(_native.finish_jobs)
     if _stopping_thread is None:  # An atexit handler may have its own use for a map.
         _last_call = _NEVER
 

@@ -1,7 +1,7 @@
 //! A place in a code object, as the file, function and line that `traceback` would give.
 
 use super::layout::Layout;
-use super::objects::{self, SIZE, TYPE};
+use super::objects::{self, SIZE, word};
 use crate::inspect::library;
 use crate::inspect::snapshot::{Frame, Language};
 use crate::os::own_memory::{self, Plain};
@@ -11,6 +11,8 @@ pub struct Place {
     pub code: u64,
     /// A pointer, or before 3.11 an index.
     pub instruction: i64,
+    /// Which copy of the instructions that points into. The first lies in the code object.
+    pub copy: u32,
     pub is_generator: bool,
 }
 
@@ -27,26 +29,34 @@ fn read(layout: &Layout, place: Place) -> Option<Option<Frame>> {
         let mut head = [0; 256];
         let length = own_memory::read(place.code, &mut head);
         let field = |offset| u64::at(&head[..length], offset);
-        objects::is_live(field(0)?).then_some(())?;
+        let kind = objects::live_type(layout, &head[..length])?;
         let [file, name, lines] = [layout.code_file, layout.code_name, layout.code_lines];
-        Some((
-            [field(TYPE)?, field(file)?, field(name)?, field(lines)?],
-            head,
-        ))
+        Some(([kind, field(file)?, field(name)?, field(lines)?], head))
     };
     let (pointers @ [kind, file, name, lines], head) = look()?;
-    objects::is_code_type(kind).then_some(())?;
+    objects::is_code_type(layout, kind).then_some(())?;
     let first_line = i32::at(&head, layout.code_first_line)?.into();
     let line = match layout.code_instructions {
-        None => line_in_pairs(&objects::bytes(lines)?, first_line, place.instruction * 2),
+        None => line_in_pairs(
+            &objects::bytes(layout, lines)?,
+            first_line,
+            place.instruction * 2,
+        ),
         Some(start) => {
-            let index = place.instruction.wrapping_sub((place.code + start) as i64) / 2;
-            (-1..i64::at(&head, SIZE)?).contains(&index).then_some(())?;
-            let first_traceable = i32::at(&head, start.checked_sub(16)?)?;
+            let copies = layout.free_threaded.map(|it| it.code_copies);
+            let first = match copies.filter(|_| place.copy != 0) {
+                // A length, and then the pointers.
+                Some(copies) => word(u64::at(&head, copies)?, 8 + 8 * u64::from(place.copy))?,
+                None => place.code + start,
+            };
+            let index = place.instruction.wrapping_sub(first as i64) / 2;
+            let count = i64::at(&head, layout.object_size + SIZE)?;
+            (-1..count).contains(&index).then_some(())?;
+            let first_traceable = i32::at(&head, copies.unwrap_or(start).checked_sub(16)?)?;
             if !place.is_generator && index < first_traceable.into() {
                 return Some(None);
             }
-            line_in_locations(&objects::bytes(lines)?, first_line, index)
+            line_in_locations(&objects::bytes(layout, lines)?, first_line, index)
         }
     };
     let (file, function) = (

@@ -9,6 +9,9 @@ use crate::os::own_memory;
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub minor: u8,
+    /// The size of `PyObject`, which ends in its type. It is twice as long with no GIL.
+    pub object_size: u64,
+    pub free_threaded: Option<FreeThreaded>,
     pub runtime_interpreters: u64,
     pub interpreter_next: u64,
     pub interpreter_threads: u64,
@@ -36,6 +39,13 @@ pub struct Layout {
     pub type_shared_keys: u64,
 }
 
+/// With no GIL, each thread runs its own copy of a code object's instructions.
+#[derive(Clone, Copy)]
+pub struct FreeThreaded {
+    pub frame_copy: u64,
+    pub code_copies: u64,
+}
+
 #[derive(Clone, Copy)]
 pub enum Gil {
     InRuntime(u64),
@@ -50,6 +60,8 @@ pub enum CurrentFrame {
 
 const V3_10: Layout = Layout {
     minor: 10,
+    object_size: 16,
+    free_threaded: None,
     runtime_interpreters: 32,
     interpreter_next: 0,
     interpreter_threads: 8,
@@ -132,13 +144,20 @@ impl Layout {
         };
         let told = own_memory::get::<[u64; 64]>(runtime);
         let told = (told.filter(|told| told[0].to_ne_bytes() == *b"xdebugpy")).ok_or(MISMATCH)?;
-        if told[2] != 0 {
-            return Err("a free-threaded build cannot be read");
+        if told[2] != 0 && minor != 14 {
+            return Err("of the free-threaded builds, only 3.14 can be read");
         }
         // So that no sum of an offset and a checked address overflows.
         let told = told.map(|offset| offset & 0xff_ffff);
+        let free_threaded = (told[2] != 0).then(|| FreeThreaded {
+            frame_copy: told[frame + 7],
+            code_copies: told[code + 10],
+        });
+        let longer = free_threaded.map_or(0, |_| 16);
         Ok(Self {
             minor,
+            object_size: V3_12.object_size + longer,
+            free_threaded,
             runtime_interpreters: told[5],
             interpreter_next: told[8],
             interpreter_threads: told[9],
@@ -159,8 +178,9 @@ impl Layout {
             code_lines: told[code + 4],
             code_first_line: told[code + 5],
             code_instructions: Some(told[code + 9]),
-            type_shared_keys,
-            ..V3_12
+            ascii_size: V3_12.ascii_size + longer,
+            unicode_size: V3_12.unicode_size + longer,
+            type_shared_keys: type_shared_keys + longer,
         })
     }
 }

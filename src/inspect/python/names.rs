@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 
 use super::layout::Layout;
-use super::objects::{self, Entry, TYPE, word};
+use super::objects::{self, Entry, field, word};
 
-const MODULE_DICT: u64 = 16;
-const TYPE_BASIC_SIZE: u64 = 32;
-const TYPE_DICT_OFFSET: u64 = 288;
+// From the end of the object's header.
+const MODULE_DICT: u64 = 0;
+const TYPE_BASIC_SIZE: u64 = 16;
+const TYPE_DICT_OFFSET: u64 = 272;
+
 const HAS_INLINE_VALUES: u64 = 1 << 2;
 
 /// `threading._active`: the `Thread` objects by their `pthread_t`, which is its own hash.
 pub fn thread_objects(layout: &Layout, interpreter: u64) -> Option<BTreeMap<u64, u64>> {
     let item = |dict, key| objects::find(layout, &objects::entries(layout, dict)?, key);
     let threading = item(word(interpreter, layout.interpreter_modules)?, "threading")?;
-    let active = item(word(threading, MODULE_DICT)?, "_active")?;
+    let active = item(field(layout, threading, MODULE_DICT)?, "_active")?;
     let entries = objects::entries(layout, active)?.into_iter();
     entries.map(|it| Some((it.hash?, it.value))).collect()
 }
@@ -27,19 +29,21 @@ pub fn name_of(layout: &Layout, thread: u64) -> Option<String> {
 }
 
 fn attributes(layout: &Layout, object: u64) -> Option<Vec<Entry>> {
-    let (flags, kind) = (objects::type_flags(object)?, word(object, TYPE)?);
+    let flags = objects::type_flags(layout, object)?;
+    let kind = objects::type_of(layout, object)?;
     let before = |bytes: u64| word(object.checked_sub(bytes)?, 0);
     let (dict, values) = match layout.minor {
-        10 => (word(object, word(kind, TYPE_DICT_OFFSET)?)?, None),
+        10 => (word(object, field(layout, kind, TYPE_DICT_OFFSET)?)?, None),
         11 => (before(24)?, before(32)),
         12 => match before(24)? {
             tagged if tagged & 1 == 1 => (0, tagged.checked_add(1)),
             dict => (dict, None),
         },
         _ => {
-            let values = object.checked_add(word(kind, TYPE_BASIC_SIZE)?);
+            let values = object.checked_add(field(layout, kind, TYPE_BASIC_SIZE)?);
             (
-                before(24)?,
+                // With no GIL, the collector keeps no links in front of an object.
+                before(layout.free_threaded.map_or(24, |_| 8))?,
                 values.filter(|_| flags & HAS_INLINE_VALUES != 0),
             )
         }

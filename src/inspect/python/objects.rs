@@ -4,32 +4,52 @@ use super::layout::Layout;
 use crate::inspect::bounds::{NAME_LIMIT, name_from};
 use crate::os::own_memory::{self, Plain};
 
-pub const TYPE: u64 = 8;
-pub const SIZE: u64 = 16;
-const TYPE_NAME: u64 = 24;
-const TYPE_FLAGS: u64 = 168;
+// From the end of the object's header.
+pub const SIZE: u64 = 0;
+const TYPE_NAME: u64 = 8;
+const TYPE_FLAGS: u64 = 152;
+const BYTES_DATA: u64 = 16;
+const DICT_KEYS: u64 = 16;
+
 const IS_BYTES: u64 = 1 << 27;
 const IS_STRING: u64 = 1 << 28;
 const IS_DICT: u64 = 1 << 29;
 const LONGEST_BYTES: u64 = 4 << 20;
 const MOST_ENTRIES: u64 = 1 << 16;
 
-/// A freed object's count is 0, or a pointer of the allocator's. From 3.14 its top holds flags.
-pub fn is_live(count: u64) -> bool {
-    count != 0 && !(1 << 32..1 << 48).contains(&count)
+/// The type of the object that starts with these bytes, unless it has been freed.
+pub fn live_type(layout: &Layout, head: &[u8]) -> Option<u64> {
+    let is_live = match layout.free_threaded {
+        // The owning thread's count, and the other threads', whose two low bits are a state.
+        Some(_) => u32::at(head, 12)? != 0 || i64::at(head, 16)? >> 2 > 0,
+        // Once freed it is 0, or a pointer of the allocator's. From 3.14 its top holds flags.
+        None => u64::at(head, 0).is_some_and(|it| it != 0 && !(1 << 32..1 << 48).contains(&it)),
+    };
+    u64::at(head, layout.object_size - 8).filter(|_| is_live)
 }
 
-pub fn type_flags(object: u64) -> Option<u64> {
-    let [count, kind] = own_memory::get::<[u64; 2]>(object)?;
-    word(kind, TYPE_FLAGS).filter(|_| is_live(count))
+pub fn type_of(layout: &Layout, object: u64) -> Option<u64> {
+    let mut head = [0; 32];
+    let length = own_memory::read(object, &mut head[..layout.object_size as usize]);
+    live_type(layout, &head[..length])
 }
 
-fn require(object: u64, flag: u64) -> Option<()> {
-    (type_flags(object)? & flag != 0).then_some(())
+/// The pointer or the size that lies `offset` past the object's header.
+pub fn field(layout: &Layout, object: u64, offset: u64) -> Option<u64> {
+    word(object, layout.object_size + offset)
 }
 
-pub fn is_code_type(kind: u64) -> bool {
-    word(kind, TYPE_NAME).and_then(own_memory::get) == Some(*b"code\0")
+pub fn type_flags(layout: &Layout, object: u64) -> Option<u64> {
+    field(layout, type_of(layout, object)?, TYPE_FLAGS)
+}
+
+/// Where the object's header ends, if its type has that flag.
+fn body(layout: &Layout, object: u64, flag: u64) -> Option<u64> {
+    (type_flags(layout, object)? & flag != 0).then(|| object + layout.object_size)
+}
+
+pub fn is_code_type(layout: &Layout, kind: u64) -> bool {
+    field(layout, kind, TYPE_NAME).and_then(own_memory::get) == Some(*b"code\0")
 }
 
 fn block(address: u64, length: u64) -> Option<Vec<u8>> {
@@ -37,14 +57,15 @@ fn block(address: u64, length: u64) -> Option<Vec<u8>> {
     (own_memory::read(address, &mut bytes) == bytes.len()).then_some(bytes)
 }
 
-pub fn bytes(object: u64) -> Option<Vec<u8>> {
-    require(object, IS_BYTES)?;
-    block(object + 32, word(object, SIZE)?.min(LONGEST_BYTES))
+pub fn bytes(layout: &Layout, object: u64) -> Option<Vec<u8>> {
+    let body = body(layout, object, IS_BYTES)?;
+    block(body + BYTES_DATA, word(body, SIZE)?.min(LONGEST_BYTES))
 }
 
 pub fn string(layout: &Layout, object: u64) -> Option<String> {
-    require(object, IS_STRING)?;
-    let [length, _hash, state] = own_memory::get::<[u64; 3]>(object + SIZE)?;
+    let [length, _hash, state] = own_memory::get::<[u64; 3]>(body(layout, object, IS_STRING)?)?;
+    // With no GIL, the two bits of `interned` are a byte.
+    let state = state >> layout.free_threaded.map_or(0, |_| 6);
     let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 32 != 0, state & 64 != 0);
     let data = match (is_compact, is_ascii) {
         (true, true) => object + layout.ascii_size,
@@ -68,8 +89,7 @@ pub struct Entry {
 }
 
 pub fn entries(layout: &Layout, dict: u64) -> Option<Vec<Entry>> {
-    require(dict, IS_DICT)?;
-    let [keys, values] = own_memory::get::<[u64; 2]>(dict + 32)?;
+    let [keys, values] = own_memory::get::<[u64; 2]>(body(layout, dict, IS_DICT)? + DICT_KEYS)?;
     split_entries(layout, keys, values)
 }
 
@@ -101,7 +121,7 @@ pub fn split_entries(layout: &Layout, keys: u64, values: u64) -> Option<Vec<Entr
 
 pub fn find(layout: &Layout, entries: &[Entry], key: &str) -> Option<u64> {
     let is_it = |entry: &&Entry| {
-        word(entry.key, SIZE) == Some(key.len() as u64)
+        field(layout, entry.key, SIZE) == Some(key.len() as u64)
             && string(layout, entry.key).as_deref() == Some(key)
     };
     entries.iter().find(is_it).map(|entry| entry.value)

@@ -103,6 +103,8 @@ impl Walker {
                         Some(_) => i64::at(head, layout.frame_instruction)?,
                         None => i32::at(head, layout.frame_instruction)?.into(),
                     },
+                    copy: (layout.free_threaded)
+                        .map_or(Some(0), |it| u32::at(head, it.frame_copy))?,
                     is_generator: owner == OWNED_BY_GENERATOR,
                 });
             }

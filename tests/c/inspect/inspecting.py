@@ -12,7 +12,7 @@ from support import ROOT, clean_env, kill_tree, run_ok, wait_until
 
 HERE = Path(__file__).parent
 NONE, SLEEPING, ALL = range(3)
-VERSIONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
+VERSIONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "3.14t", "3.15"]
 
 
 def python(version):

@@ -52,8 +52,9 @@ def test_stacks_equal_tracebacks_while_a_regex_holds_the_gil(version, tmp_path):
         assert SECRET not in subject.text
     expected = json.loads((tmp_path / "expected.json").read_text())
 
-    assert (seen["python"], seen["gaps"]) == (version, [])
-    assert [it["name"] for it in seen["threads"] if it["holds_gil"]] == ["MainThread"]
+    assert (seen["python"], seen["gaps"]) == (version.rstrip("t"), [])
+    holders = [it["name"] for it in seen["threads"] if it["holds_gil"]]
+    assert holders == ([] if version.endswith("t") else ["MainThread"])
     assert [it["name"] for it in seen["threads"] if it["is_caller"]] == ["asker"]
     assert seen["main"]["state"] == "running" and seen["main"]["cpu_ns"] > 0
     assert is_in_regex(seen)

@@ -3,8 +3,9 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar, cast
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 from unhang import _arguments, _native
 from unhang._census import Stats
@@ -18,6 +19,16 @@ else:
 
     class _Base(_native.Queue, Generic[T]):
         __slots__ = ()
+
+
+class _UnlessSet(Generic[T]):
+    """A property that gives way to an attribute, as a subclass may have one of that name."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, instance: object, owner: object = None) -> T:
+        return cast(T, self) if instance is None else self._read(instance)
 
 
 class Queue(_Base[T]):
@@ -35,10 +46,38 @@ class Queue(_Base[T]):
         size = _arguments.integer(maxsize, "maxsize")
         self._open(size, _arguments.encoded(_arguments.name_or(name, "queue")), cancel_on_failure)
         self._maxsize = size
+        self.mutex = threading.Lock()  # For its callers alone: `put` and `get` take no lock.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if hooks := [name for name in ("_init", "_put", "_get", "_qsize") if name in vars(cls)]:
+            warnings.warn(
+                f"unhang.Queue never calls {cls.__name__}.{hooks[0]}, as its items are not kept in "
+                "Python; override put and get, or derive from queue.Queue",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     @property
     def maxsize(self) -> int:
+        """The bound. Setting it wakes the puts that now fit, and drops nothing."""
         return self._maxsize
+
+    @maxsize.setter
+    def maxsize(self, maxsize: int) -> None:
+        size = _arguments.integer(maxsize, "maxsize")
+        self._resize(size)
+        self._maxsize = size
+
+    @_UnlessSet
+    def is_shutdown(self) -> bool:
+        """Whether it takes no more items: after `shutdown`, `close`, `fail` or `cancel`."""
+        return self.stats().state != "running"
+
+    @_UnlessSet
+    def queue(self) -> "_Contents":
+        """For `with q.mutex: q.queue.clear()`, and for `len(q.queue)`."""
+        return _Contents(self)
 
     def empty(self) -> bool:
         return self.qsize() == 0
@@ -90,3 +129,22 @@ class Queue(_Base[T]):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an unhang.Queue is for the threads of one process, and cannot be copied")
+
+
+class _Contents:
+    """As much of `queue.Queue`'s deque as can be had without seeing the items."""
+
+    def __init__(self, owner: Queue[Any]) -> None:
+        self._owner = owner
+
+    def __len__(self) -> int:
+        return self._owner.qsize()
+
+    def clear(self) -> None:
+        """Drops what is queued. As in `queue.Queue`, `join` goes on waiting for those items."""
+        with contextlib.suppress(Closed, queue.Empty):
+            for _ in range(len(self)):
+                self._owner.get_nowait()
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError("the items of an unhang.Queue can be seen only by taking them, with get()")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TypeVar
 
-from unhang import _arguments, _exit, _native
+from unhang import _arguments, _exit, _frames, _native
 from unhang._errors import Closed, Forked, PeerFailed
 from unhang._guard import dead_threads, errors, marks, options, output, torch_variables
 from unhang._guard.options import Default, DefaultWord, Hook, Path, Rendezvous, Signal
@@ -178,7 +178,7 @@ class Guard(_native.GuardBase):
         except BaseException:
             self._swap_interrupt(_ignore, signal.default_int_handler)
             raise
-        self._script = _script_frame()
+        self._script = _frames.outermost(threading.main_thread().ident or 0)
         _open.append(self)
         if _native.stop_signals() or ("torch" in sys.modules and not self._disabled):
             from unhang._guard import workers
@@ -337,13 +337,6 @@ def leave_all() -> None:
     for each in open_guards():
         each._handle.leave()
         each._forget()
-
-
-def _script_frame() -> FrameType | None:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None and frame.f_back is not None:
-        frame = frame.f_back
-    return frame
 
 
 def _returned(frame: FrameType | None) -> bool:

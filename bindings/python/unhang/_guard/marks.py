@@ -48,7 +48,7 @@ def _section(limit_ms: int, flags: int) -> Iterator[None]:
     try:
         yield
     finally:
-        del section
+        _native.guard_end_section(section)
 
 
 class _Labelled:

@@ -15,7 +15,7 @@ from unhang._patches import table
 from unhang._patches.imports import when_imported
 from unhang._patches.table import Patch
 
-_asked: set[Patch] = set()
+_asked: dict[Patch, object] = {}
 # Each function that was replaced in its own module, and what stands there now.
 _replaced: list[tuple[Any, Any]] = []
 
@@ -25,9 +25,8 @@ def wrap(patch: Patch, wrapper: Callable[[Any], Any]) -> None:
 
     A wrapper that changes the original itself returns it.
     """
-    if patch in _asked:
+    if _asked.setdefault(patch, first := object()) is not first:
         return
-    _asked.add(patch)
     when_imported(patch.module, lambda _: _replace(patch, wrapper))
     if parent := patch.module.rpartition(".")[0]:
         when_imported(parent, lambda _: _look_for_module(patch))

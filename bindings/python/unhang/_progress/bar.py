@@ -11,7 +11,7 @@ import sys
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from unhang import _arguments, _native
@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 _Self = TypeVar("_Self", bound="progress[Any]")
 
 _LARGEST = 2**63 - 1
+_NOT_DRAWN = {"show": _native.SHOW_NEVER, "descriptor": 0}
 _SHOW = {
     None: 0,
     "rank0": _native.SHOW_RANK_ZERO,
@@ -48,14 +49,16 @@ class progress(_native.Bar, Generic[_T]):
 
     # What close() finds if __init__ has raised.
     _output: Output | None = None
-    _is_open = False
+    _is_open = _is_hidden = _was_wanted = False
     _raises_after_fork = True
     # A finalizer may run when this module's globals are gone.
     _is_finalizing = staticmethod(sys.is_finalizing)
+    _time: Callable[[], float] = staticmethod(time.monotonic)
+    _source_in_use: Any = None
 
     def __init__(
         self,
-        iterable: Iterable[_T] | None = None,
+        iterable: Iterable[_T] | AsyncIterable[_T] | None = None,
         desc: object = None,
         total: float | None = None,
         leave: bool | None = True,
@@ -86,7 +89,7 @@ class progress(_native.Bar, Generic[_T]):
         rank: Rank | int | None = None,
         log_interval: float | None = None,
     ) -> None:
-        if iterable is not None:
+        if iterable is not None and not isinstance(iterable, AsyncIterable):
             _arguments.iterable(iterable, "iterable")
         if show not in _SHOW:
             raise ValueError(f"show is {show!r}; give 'rank0', 'node', 'all' or 'none'")
@@ -102,7 +105,7 @@ class progress(_native.Bar, Generic[_T]):
         self.iterable, self.unit, self.initial, self.leave = iterable, unit, initial, leave
         self._desc, self._total, self._postfix = _text(desc), total, ""
         whole, self._fraction = _split("initial", initial)
-        self._started_at, self._started_from = time.monotonic(), initial
+        self._started_at, self._started_from = self._time(), initial
         multiplier = _amount("unit_scale", unit_scale or 0)
         prefixes = _native.PROGRESS_BINARY if unit_divisor == 1024 else _native.PROGRESS_DECIMAL
         options: dict[str, Any] = {
@@ -111,7 +114,7 @@ class progress(_native.Bar, Generic[_T]):
             "total": _whole_total(total),
             "initial": whole,
             "rank": _rank_numbers(rank),
-            "show": _SHOW["none" if disable or not output.is_open else show],
+            "show": _SHOW[show if output.is_open else "none"],
             "style": output.style,
             "flags": (prefixes if multiplier == 1 else 0)
             | (0 if leave else _native.PROGRESS_TRANSIENT)
@@ -125,22 +128,51 @@ class progress(_native.Bar, Generic[_T]):
             "interval": _interval("mininterval", mininterval),
             "log_interval": _interval("log_interval", log_interval),
         }
-        try:
-            self._open(**options)
-        except Exhausted as why:
-            warnings.warn(f"this bar will count but not draw: {why}", RuntimeWarning, stacklevel=2)
-            self._open(**options | {"show": _native.SHOW_NEVER, "descriptor": 0})
+        self._is_hidden, self._plan = False, (options, output)
+        if disable:
+            self._open(**options | _NOT_DRAWN)
+        else:
+            self._open_to_draw()
         self._is_open = True
-        self.disable = not self._is_shown()
-        if not self.disable:
-            self._output = output
-            _shown.setdefault(output.capture, {})[id(self)] = weakref.ref(self)
-            output.flush()
         if isinstance(postfix, Mapping):
             self.set_postfix(postfix)
         elif postfix:
             self.set_postfix_str(postfix)
         self._deliver()
+
+    def _open_to_draw(self, **changes: object) -> None:
+        options, output = self._plan
+        try:
+            self._open(**options | changes)
+        except Exhausted as why:
+            warnings.warn(f"this bar will count but not draw: {why}", RuntimeWarning, stacklevel=3)
+            self._open(**options | changes | _NOT_DRAWN)
+        self._was_wanted = True
+        if self._is_shown():
+            self._output = output
+            # Another thread may take an empty list away meanwhile.
+            while not self._is_listed():
+                _shown.setdefault(output.capture, {})[id(self)] = weakref.ref(self)
+            output.flush()
+
+    @property
+    def disable(self) -> bool:
+        """Whether the bar is not drawn. Only a rank that may draw it can turn it on."""
+        return self._is_hidden or self._output is None
+
+    @disable.setter
+    def disable(self, disable: object) -> None:
+        if not self._is_open:
+            return
+        if not (disable or self._was_wanted):
+            with contextlib.suppress(Forked):
+                self._refresh()  # An inherited bar stays as it is.
+                total, self._is_hidden = _whole_total(self._total), False
+                self._open_to_draw(label=self._desc, total=total, initial=self._count())
+                self._change(self._set_note, self._postfix)
+        elif bool(disable) != self._is_hidden:
+            self._is_hidden = bool(disable)
+            self._change(self._set_line, "" if disable else None)
 
     @property
     def n(self) -> float:
@@ -150,7 +182,7 @@ class progress(_native.Bar, Generic[_T]):
     @n.setter
     def n(self, count: float) -> None:
         if self.n == self._started_from:
-            self._started_at, self._started_from = time.monotonic(), count
+            self._started_at, self._started_from = self._time(), count
         whole, self._fraction = _split("n", count)
         self._change(self._set_count, whole)
 
@@ -181,13 +213,16 @@ class progress(_native.Bar, Generic[_T]):
 
     @postfix.setter
     def postfix(self, postfix: object) -> None:
+        self._show_postfix(postfix)
+
+    def _show_postfix(self, postfix: object) -> None:
         self._postfix = _text(postfix)
         self._change(self._set_note, self._postfix)
 
     @property
     def format_dict(self) -> dict[str, Any]:
         """The bar's figures, under tqdm's names. `rate` is this run's mean, or None."""
-        elapsed, done = time.monotonic() - self._started_at, self.n - self._started_from
+        elapsed, done = self._time() - self._started_at, self.n - self._started_from
         rate = done / elapsed if done > 0 and elapsed > 0 else None
         figures = {"n": self.n, "total": self.total, "elapsed": elapsed, "rate": rate}
         texts = {"prefix": self.desc, "postfix": self.postfix, "unit": self.unit}
@@ -216,7 +251,7 @@ class progress(_native.Bar, Generic[_T]):
         """Starts again from 0, with a fresh clock and, if given, a new total."""
         if total is not None:
             self.total = total
-        self._fraction, self._started_at, self._started_from = 0, time.monotonic(), 0
+        self._fraction, self._started_at, self._started_from = 0, self._time(), 0
         self._change(self._reset)
 
     def refresh(self, nolock: bool = False, lock_args: object = None) -> None:
@@ -239,12 +274,15 @@ class progress(_native.Bar, Generic[_T]):
             if output is not None:
                 self._deliver()
 
+    def _is_listed(self) -> bool:
+        return self._output is not None and id(self) in _shown.get(self._output.capture, ())
+
     def _unlist(self) -> bool:
         capture = 0 if self._output is None else self._output.capture
         bars = _shown.get(capture, {})
         was_listed = bars.pop(id(self), None) is not None
-        if not bars:
-            _shown.pop(capture, None)
+        if not bars and (bars := _shown.pop(capture, {})):  # Another thread has just listed one.
+            _shown.setdefault(capture, {}).update(bars)
         return was_listed
 
     @classmethod
@@ -272,6 +310,26 @@ class progress(_native.Bar, Generic[_T]):
 
     def __iter__(self) -> Iterator[_T]:
         return self._iterate(self._source())
+
+    def __aiter__(self) -> AsyncIterator[_T]:
+        self._source_in_use = None
+        return self
+
+    async def __anext__(self) -> _T:
+        """An item counts as it is given out, as nothing tells when an `async for` is left."""
+        try:
+            if (source := self._source_in_use) is None:
+                start: Any = aiter if isinstance(self.iterable, AsyncIterable) else iter
+                source = self._source_in_use = start(self._source())
+            item: _T = await anext(source) if hasattr(source, "__anext__") else next(source)
+        except StopIteration:
+            self.close()
+            raise StopAsyncIteration from None
+        except BaseException:
+            self.close()
+            raise
+        self.update(1)
+        return item
 
     def __reversed__(self) -> Iterator[_T]:
         return self._iterate(reversed(self._source()))

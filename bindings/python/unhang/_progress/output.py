@@ -48,8 +48,14 @@ class Output:
             self.style = _native.STYLE_NOTEBOOK
         elif self.is_terminal and os.environ.get("TERM") != "dumb":
             self.style = _native.STYLE_TERMINAL
-            with contextlib.suppress(AttributeError, *_BROKEN):
-                self.width = max(os.get_terminal_size(self.stream.fileno()).columns - 1, 0)
+            self.width = self.columns() or 0
+
+    def columns(self) -> int | None:
+        """How many a line may take now, if this is a terminal that says."""
+        with contextlib.suppress(AttributeError, *_BROKEN):
+            if self.is_terminal:
+                return max(os.get_terminal_size(self.stream.fileno()).columns - 1, 0) or None
+        return None
 
     def write(self, text: str) -> None:
         with contextlib.suppress(*_BROKEN):

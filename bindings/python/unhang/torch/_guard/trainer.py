@@ -18,7 +18,6 @@ from __future__ import annotations
 import contextlib
 import dis
 import os
-import sys
 import threading
 import time
 import traceback
@@ -27,7 +26,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from unhang import _native
+from unhang import _frames, _native
 from unhang._patches import waits
 from unhang.torch._guard import calls
 from unhang.torch._guard.calls import TORCH, Made, Record
@@ -59,7 +58,7 @@ class Trainer:
 
     def _frame(self) -> FrameType | None:
         is_other = threading.get_ident() != self.ident  # its own frame would make a cycle
-        return sys._current_frames().get(self.ident) if is_other else None
+        return _frames.innermost(self.ident) if is_other else None
 
     def _cpu_time(self) -> int:
         with contextlib.suppress(OSError):

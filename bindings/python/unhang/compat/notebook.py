@@ -1,0 +1,5 @@
+"""Stands in for `tqdm.notebook`. One bar serves terminals, logs, notebooks and `async for`."""
+
+from unhang.compat._tqdm import tqdm, trange
+
+__all__ = ["tqdm", "trange"]
