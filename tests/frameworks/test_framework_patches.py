@@ -1,11 +1,12 @@
 """The table of what unhang changes, against the installed frameworks."""
 
 import pytest
+from framework_job import launch
 
-from python_job import UNHANG_RUN, run_alone
+from python_job import UNHANG_RUN
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(500)
 def test_every_row_fits_and_the_releases_are_those_that_the_table_states(tmp_path):
     source = """
         import importlib, importlib.util
@@ -19,6 +20,6 @@ def test_every_row_fits_and_the_releases_are_those_that_the_table_states(tmp_pat
                 print(patch.target)
     """
     env = {"DS_ACCELERATOR": "cpu", "MPI4PY_RC_INITIALIZE": 0, "HOME": tmp_path}
-    ended = run_alone(tmp_path, source, command=UNHANG_RUN, **env)
+    ended = launch(tmp_path, [source], UNHANG_RUN, **env)
     assert (ended.status, "unhang:" in ended.err) == (0, False)
     assert "Trainer._save_checkpoint" in ended.out

@@ -1,5 +1,7 @@
 """mpi4py scripts under `unhang run`, with Open MPI and with MPICH."""
 
+import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -61,6 +63,17 @@ def test_by_the_variable(tmp_path, mpirun):
     check_failing(
         tmp_path, [TRAIN, "train()"], mpirun(sys.executable), UNHANG_AUTO=1, **NO_DEADLINE
     )
+
+
+def test_a_failure_ends_the_ranks_that_have_no_guard(tmp_path, mpirun):
+    # MPICH's launcher would otherwise end them itself.
+    stay = ["-disable-auto-cleanup"] if os.environ["MPI4PY_MPIABI"] == "mpich" else []
+    choose = f'[ "$PMI_RANK$PMIX_RANK" = 0 ] && exec {sys.executable} "$0"; '
+    choose += f'exec {shlex.join(UNHANG_RUN)} "$0"'
+    env = {"FAILS": 1, "UNHANG_JOIN": 0, "UNHANG_NOTICE": 0}
+    ended = launch(tmp_path, [TRAIN, "train()"], mpirun(*stay, "sh", "-c", choose), **env)
+    assert ended.status != 0
+    assert "FloatingPointError: the loss is NaN" in ended.err
 
 
 def test_a_script_that_finalizes_in_an_except_ends_well(tmp_path, mpirun):

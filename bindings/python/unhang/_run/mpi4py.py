@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,8 @@ from unhang._patches.apply import wrap
 from unhang._patches.imports import when_imported
 from unhang._patches.saves import Function
 from unhang._rank import rank
+
+_FOLLOWED = 75
 
 
 def _is_the_jobs_engine(mpi: Any) -> bool:
@@ -35,6 +38,19 @@ def connect(on_mpi: Callable[[], None]) -> None:
     if mpi is not None and _is_the_jobs_engine(mpi):
         wrap(table.MPI_FINALIZE, functools.partial(_never_blocking_an_error, mpi))
         on_mpi()
+
+
+def abort_at_exit(status: int) -> None:
+    """As `python -m mpi4py` does. After a plain exit, a launcher waits seconds, or for ever."""
+    mpi = sys.modules.get(table.MPI_FINALIZE.module)
+    # The first rank to abort sets the job's status, which should not be a follower's.
+    if (
+        mpi is not None
+        and status != _FOLLOWED
+        and mpi.Is_initialized()
+        and _is_the_jobs_engine(mpi)
+    ):
+        importlib.import_module("mpi4py.run").set_abort_status(status)
 
 
 def follow(on_mpi: Callable[[], None]) -> None:

@@ -154,7 +154,9 @@ def end() -> None:
     """After the script's threads and atexit handlers."""
     if children.is_watched:
         _guard.finish_all()
-    status = errors.failed_status()
-    if status is not None and (groups.destroy_is_pending() or jax.is_running()):
+    if (status := errors.failed_status()) is None:
+        return
+    mpi4py.abort_at_exit(status)
+    if groups.destroy_is_pending() or jax.is_running():
         # A thread of theirs that came back during Python's shutdown would abort the process.
         output.exit_without_shutdown(status)
