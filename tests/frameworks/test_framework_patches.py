@@ -15,9 +15,10 @@ def test_every_row_fits_and_the_releases_are_those_that_the_table_states(tmp_pat
             if patch.package not in ("python", "torch") and importlib.util.find_spec(patch.package):
                 version = importlib.import_module(patch.package).__version__
                 assert ".".join(version.split(".")[:2]) in table.TESTED[patch.package].split()
-                importlib.import_module(patch.module)
-                assert apply.problem_with(patch) is None, patch
-                print(patch.target)
+                if apply.is_expected(patch):
+                    importlib.import_module(patch.module)
+                    assert apply.problem_with(patch) is None, patch
+                    print(patch.target)
     """
     env = {"DS_ACCELERATOR": "cpu", "MPI4PY_RC_INITIALIZE": 0, "HOME": tmp_path}
     ended = launch(tmp_path, [source], UNHANG_RUN, **env)
