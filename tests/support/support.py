@@ -12,6 +12,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+# What runs the C tests' programs when they are built for another machine.
+EMULATOR = os.environ.get("TEST_EMULATOR", "").split()
 
 LAUNCHER_PREFIXES = (
     "UNHANG_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_", "TORCHELASTIC_", "HOROVOD_",
@@ -42,6 +44,16 @@ def kill_tree(process):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
     process.wait()
+
+
+@contextlib.contextmanager
+def cpu_load(cores):
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(cores)]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            kill_tree(spinner)
 
 
 def run(command, *, timeout=60, env=None, cwd=None):

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,20 +16,10 @@ sys.path.insert(1, str(HERE.parents[1] / "support"))
 from soak_jobs import faulty_job, healthy_job  # noqa: E402
 
 from ranks import Cluster, build_rank  # noqa: E402
-from support import kill_tree, run, run_ok  # noqa: E402
+from support import cpu_load, run, run_ok  # noqa: E402
 
 AT_ONCE = 4
 IN_PYTHON = [sys.executable, HERE / "soak_python.py"]
-
-
-@contextlib.contextmanager
-def cpu_load():
-    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
-    try:
-        yield
-    finally:
-        for spinner in spinners:
-            kill_tree(spinner)
 
 
 def job_runner(job, program):
@@ -111,7 +100,7 @@ def main():
         }
         faults = 0
         for name in arguments.only or parts:
-            with cpu_load() if name == "healthy" else contextlib.nullcontext():
+            with cpu_load(2) if name == "healthy" else contextlib.nullcontext():
                 faults += count_faults(*parts[name])
     return 1 if faults else 0
 
