@@ -1,7 +1,5 @@
-"""Turns the benchmarks' JSON lines into a table and a chart, and judges each against its target."""
+"""Turns the benchmarks' JSON lines into a table, and judges each against its target."""
 
-import html
-import math
 import os
 import platform
 import re
@@ -39,7 +37,8 @@ TARGETS = [
     (r"Sampling's share", [(2, None)]),
     (r"guard.step\(\) as a share", [(1, None)]),
     (r"Recording as a share", [(1, None)]),
-    (r".* to last exit", [(2, None)]),
+    (r".*GIL held to last exit", [(1.3, None)]),
+    (r".* to last exit", [(0.3, None)]),
 ]
 
 
@@ -137,33 +136,6 @@ def table(works: list[Work]) -> str:
     return "\n".join(lines)
 
 
-def chart(works: list[Work]) -> str:
-    """A bar for each time with a target: how much faster than the best peer, on a log scale."""
-    timed = [work for work in works if work.verdict() and work.unit not in ("s", "MiB")]
-    bars = [(work.name, ratio) for work in timed if (ratio := work.speed_up())]
-    origin, decade, height = 400, 110, 22 * len(bars) + 56
-    shapes = [
-        '<text x="10" y="18" font-weight="bold">Times faster than the best peer with workers</text>'
-    ]
-    for power in range(4):
-        x = origin + decade * power
-        shapes.append(f'<path d="M{x} 26V{height - 22}" stroke="#ccc"/>')
-        shapes.append(f'<text x="{x}" y="{height - 8}" text-anchor="middle">{10**power}x</text>')
-    for index, (name, ratio) in enumerate(bars):
-        y, length = 32 + 22 * index, decade * math.log10(ratio)
-        colour = "#2b6cb0" if ratio >= 1 else "#c05621"
-        shapes.append(f'<text x="10" y="{y + 12}">{html.escape(name)}</text>')
-        shapes.append(f'<path d="M{origin} {y}h{length:.0f}v15H{origin}z" fill="{colour}"/>')
-        shapes.append(
-            f'<text x="{origin + max(length, 0) + 5:.0f}" y="{y + 12}">{number(ratio)}x</text>'
-        )
-    frame = f'width="800" height="{height}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {frame} font-family="sans-serif" font-size="12">'
-    )
-    return "\n".join([head, f'<rect {frame} fill="white"/>', *shapes, "</svg>\n"])
-
-
 def machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     peers = ", ".join(
@@ -173,10 +145,3 @@ def machine() -> str:
     processor = model[1] if model else platform.machine()
     software = f"Python {platform.python_version()}, {peers}"
     return f"Measured on {cores} cores of {processor}, with {software}."
-
-
-def publish(works: list[Work], docs: Path) -> None:
-    page, mark = docs / "performance.md", "<!-- make bench writes what lies between these marks -->"
-    before, _, after = page.read_text().split(mark)
-    page.write_text(f"{before}{mark}\n{machine()}\n\n{table(works)}\n{mark}{after}")
-    (docs / "performance.svg").write_text(chart(works))

@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes their table and chart into docs/performance.md.
+"""Runs the benchmarks, prints every figure, and writes the headline ones into docs/performance.md.
 
 Results are kept in build/bench, so that one benchmark can be run again without the others.
 """
@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import page
 import results
 
 HERE = Path(__file__).resolve().parent
@@ -61,8 +62,7 @@ def main() -> None:
     files = [KEPT / f"{name}.json" for name in BENCHMARKS]
     works = results.works([json.loads(file.read_text()) for file in files if file.exists()])
     print(results.table(works))
-    if all(file.exists() for file in files):
-        results.publish(works, HERE.parent / "docs")
+    page.publish(works, HERE.parent / "docs")
 
 
 if __name__ == "__main__":
