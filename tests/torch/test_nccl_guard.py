@@ -1,13 +1,16 @@
 """The guard over NCCL. Two ranks share one GPU, by passing for two hosts."""
 
 import contextlib
+import json
 import os
 import pickle
 import re
+import sys
 
 import pytest
 from torch_job import IMPORTS, by_hand
 
+from asking import Asker
 from python_job import FOLLOWED, STALLED, UNHANG_RUN, Job
 from support import wait_until
 
@@ -39,6 +42,7 @@ UNCHANGED = """
         dist.destroy_process_group()
     print(dist.is_initialized())
 """
+ASK = Asker(sys.executable, "-m", "unhang")
 BOTH_WAYS = pytest.mark.parametrize("ending", [GUARDED, UNCHANGED], ids=["guard", "run"])
 
 
@@ -116,3 +120,87 @@ def test_a_call_that_is_only_queued_is_left_alone(tmp_path):
     ended = run_ranks(tmp_path, train, UNCHANGED, UNHANG_DEADLOCK=1)
     assert [rank.status for rank in ended] == [0, 0]
     assert not any("unhang" in rank.err for rank in ended)
+
+
+def test_a_cycle_is_proven_at_a_synchronisation(tmp_path):
+    train = (
+        "tensor = torch.ones(1, device='cuda');"
+        " dist.all_reduce(tensor, group=[None, second][RANK]); torch.cuda.synchronize()"
+    )
+    ended = run_ranks(tmp_path, train, UNCHANGED, UNHANG_DEADLOCK=1)
+    assert STALLED in [rank.status for rank in ended]
+    assert all("deadlock" in rank.err for rank in ended)
+
+
+def test_a_crash_is_named_while_the_other_waits_on_the_gpu(tmp_path):
+    train = "import ctypes; ctypes.string_at(8) if RANK == 1 else total()"
+    survivor, _ = run_ranks(tmp_path, train, UNCHANGED)
+    assert survivor.status == FOLLOWED
+    assert re.search(r"rank 1 .*SIGSEGV.*train\.py:\d+", survivor.err)
+
+
+def test_a_slow_rank_is_found(tmp_path):
+    train = "while True: time.sleep(0.05 + 0.02 * RANK); total(); mark('begun')"
+    with ranks(tmp_path, train, UNCHANGED) as job:
+        job.wait_for("begun")
+        finding = ASK.json(job.processes[0].pid, "--seconds", 10)["finding"]
+    assert (finding["kind"], finding["ranks"]) == ("slow", [1])
+
+
+# Rank 0 has a collective pending past its group's timeout, so NCCL's watchdog aborts it.
+TIMES_OUT = """import datetime, unhang
+    hasty = dist.new_group(timeout=datetime.timedelta(seconds=10))
+    total(hasty)
+    if RANK == 1:
+        threading.Event().wait()
+    dist.all_reduce(torch.ones(1, device="cuda"), group=hasty, async_op=True)
+"""
+
+
+def test_the_watchdogs_victim_is_not_the_cause(tmp_path):
+    train = TIMES_OUT + "    torch.cuda.synchronize()"
+    run_ranks(tmp_path, train, UNCHANGED, UNHANG_REPORT="report.json")
+    assert json.loads((tmp_path / "report.json").read_text())["rank"] == 1
+
+
+def test_the_watchdog_does_not_cut_a_protected_section(tmp_path):
+    train = TIMES_OUT + "    with unhang.protect(): time.sleep(90); mark('saved')"
+    with ranks(tmp_path, train, UNCHANGED) as job:
+        job.processes[0].wait(110)
+    assert (tmp_path / "saved").exists()
+
+
+def test_a_loader_whose_batches_grow_does_not_deadlock_with_a_pending_collective(tmp_path):
+    # Rank 1 joins each collective only once rank 0, with that one pending, has a larger batch.
+    train = """import unhang.torch
+    samples = [torch.ones(4**power) for power in range(4, 13)]
+    tensor = torch.ones(1, device="cuda")
+    if RANK == 0:
+        batches = iter(unhang.torch.DataLoader(samples, num_workers=1, device="cuda"))
+    for step in range(len(samples)):
+        if RANK == 1:
+            wait_for(f"loaded{step}")
+        work = dist.all_reduce(tensor, async_op=True)
+        if RANK == 0:
+            mark(f"loaded{step}", next(batches).numel())
+        work.wait()"""
+    assert [rank.status for rank in run_ranks(tmp_path, train, GUARDED)] == [0, 0]
+
+
+def test_reading_the_recorder_makes_no_context_on_another_gpu(tmp_path):
+    source = """
+        if torch.cuda.device_count() < 2:
+            sys.exit(77)
+        import unhang
+        torch.cuda.set_device(1)
+        dist.init_process_group("nccl")
+        dist.all_reduce(torch.ones(1, device="cuda"))
+        unhang.status()
+        print(torch._C._cuda_hasPrimaryContext(0))
+        dist.destroy_process_group()
+    """
+    with Job(tmp_path, IMPORTS, source) as job:
+        [ended] = job.start_ranks(1, *UNHANG_RUN, **by_hand()).wait()
+    if ended.status == 77:
+        pytest.skip("needs two GPUs")
+    assert ended[:2] == (0, "False\n")
