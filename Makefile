@@ -73,7 +73,7 @@ test-models:
 # The benchmarks at a tiny size, the installs from source, and that each loom model can fail.
 test-tooling: environment tools
 	$(MAIN)/python $(PYTEST) tests/project/packaging -m tooling
-	scripts/environment.sh bench
+	scripts/environment.sh bench free-threaded
 	build/env/bench/bin/python $(PYTEST) tests/project/test_benchmarks_run.py
 	$(PYTHON) tests/rust/mutations/check.py
 
@@ -100,12 +100,13 @@ test-native: environment tools
 test-python: environment tools
 	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/python
 
-# The oldest Python and torch, and the newest Python. With these, `make test` would pass twenty minutes.
+# The oldest Python and torch, the newest Python, and one with no GIL. `make test` has no time for them.
 test-other-pythons: wheel
-	scripts/environment.sh oldest newest
+	scripts/environment.sh oldest newest free-threaded
 	build/env/oldest/bin/python $(PYTEST) tests/python --ignore=tests/python/cuda
 	build/env/oldest/bin/python $(PYTEST) tests/torch -m every_torch
 	build/env/newest/bin/python $(PYTEST) tests/python --ignore=tests/python/cuda
+	build/env/free-threaded/bin/python $(PYTEST) tests/python tests/torch
 
 # Lightning, Transformers, JAX and the other launchers and libraries that people train with.
 test-frameworks: tools
@@ -121,7 +122,7 @@ test-aarch64: packages
 
 bench: wheel
 	scripts/setup.sh mpi tbb moodycamel
-	scripts/environment.sh bench
+	scripts/environment.sh bench free-threaded
 	build/env/bench/bin/python benches/run.py $(ONLY)
 
 soak: environment

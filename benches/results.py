@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 # These show what is possible, and do less than the job, so they are no peers.
-REFERENCES = ("crossbeam-channel", "std::atomic", "no prefetching", "DataLoader, no workers")
+REFERENCES = ("crossbeam-channel", "std::atomic", "no prefetching", "one worker", "DataLoader, no workers")
 
 # A work's name, and its targets: a least speed-up over some subjects, or a bound on its own figure.
 TARGETS = [
@@ -28,6 +28,8 @@ TARGETS = [
     (r"Loader: (cost per batch|first batch)", [(10, "DataLoader$")]),
     (r"Loader: .*, 2 workers, PSS of all", [(2, "DataLoader$")]),
     (r"Loader: .*(JPEG|token).* 2 workers$", [(1, "DataLoader|torchdata|SPDL")]),
+    (r"No GIL: pure Python on a pool", [(1.7, "one worker")]),
+    (r"No GIL: pure Python in the loader", [(1, "DataLoader$")]),
     (r"Guard: step|An engine call recorded", [(20, None)]),
     (r"Idle guard: threads", [(2, None)]),
     (r"Idle guard: memory", [(2048, None)]),

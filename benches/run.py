@@ -21,6 +21,7 @@ BENCHMARKS = {
     "python_flow": ([], ["--scale", "10", "--repeats", "1"]),
     "python_progress": ([], ["--scale", "10"]),
     "loader": ([], ["--scale", "10", "--ours"]),
+    "free_threaded": ([], None),
     "guard": ([], None),
     "status": ([], None),
     "sampling": ([], None),

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds the sdist, the wheel and a tarball of the prefix into dist/, and tests each outside the
-# checkout.
+# Builds the sdist, the wheels and a tarball of the prefix into dist/, and tests each outside the
+# checkout. One wheel is for every Python with a GIL, and the other for Python 3.14t.
 #
 # Binaries are linked against glibc 2.28, so that they run on clusters. The sysroot for that is
 # UNHANG_SYSROOT, or else conda-forge's if micromamba is on PATH. With neither they need this
@@ -13,6 +13,16 @@ tools=$work/tools/bin
 mkdir -p "$work"
 [[ -x $tools/python ]] || "${PYTHON:-python3}" -m venv "$work/tools"
 "$tools/pip" install --quiet auditwheel build patchelf pytest pytest-timeout
+
+scripts/environment.sh 3.14t
+free_threaded=
+if [[ -x build/env/pythons/3.14t ]]; then
+  free_threaded=$work/free-threaded/bin/python
+  [[ -x $free_threaded ]] || "$(realpath build/env/pythons/3.14t)" -m venv "$work/free-threaded"
+  "$free_threaded" -m pip install --quiet build
+else
+  echo "dist.sh: no wheel for Python 3.14t; put python3.14t or micromamba on PATH" >&2
+fi
 
 sysroot=${UNHANG_SYSROOT:-}
 if [[ -z $sysroot ]] && command -v micromamba >/dev/null; then
@@ -47,8 +57,10 @@ trap 'rm -rf "$scratch"' EXIT
 # Fresh timestamps, as cargo goes by them.
 tar --extract --touch --file dist/*.tar.gz --directory "$scratch"
 source=$(echo "$scratch"/unhang-*)
-env "${linker[@]}" CARGO_TARGET_DIR="$work/cargo" \
-  "$tools/python" -m build --wheel --outdir "$work/plain" "$source" >>"$work/build.log"
+for python in "$tools/python" ${free_threaded:+"$free_threaded"}; do
+  env "${linker[@]}" CARGO_TARGET_DIR="$work/cargo" \
+    "$python" -m build --wheel --outdir "$work/plain" "$source" >>"$work/build.log"
+done
 PATH=$tools:$PATH auditwheel repair --wheel-dir dist "$work"/plain/*.whl
 
 name=$(basename "$source")-linux-$arch
@@ -59,6 +71,6 @@ cmake --install "$work/cmake" --prefix "$work/prefix/$name" >>"$work/build.log"
 cp LICENSE-* "$work/prefix/$name"
 tar --create --gzip --owner=0 --group=0 --file "dist/$name.tar.gz" --directory "$work/prefix" "$name"
 
-TEST_DIST=$root/dist TEST_SYSROOT=$sysroot \
+TEST_DIST=$root/dist TEST_SYSROOT=$sysroot TEST_FREE_THREADED=$free_threaded \
   "$tools/python" -m pytest --quiet tests/project/packaging/test_dist.py
 ls -1 dist

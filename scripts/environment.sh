@@ -7,7 +7,9 @@
 #   bench       $PYTHON, with the newest torch and the benchmarks' peers
 #   oldest      Python 3.10, with the oldest torch that is supported
 #   newest      the newest Python at hand, with no torch
+#   free-threaded  Python 3.14t, with the newest torch and a wheel of its own
 #   pythons     a link to a bare interpreter of each version whose stacks are read
+#   3.N, 3.14t  one of those links
 #
 # Each environment is build/env/NAME, and gets the wheel from $WHEELS (build/wheel) if it is there.
 set -euo pipefail
@@ -63,6 +65,10 @@ interpreter() {
       for minor in {20..10}; do installed_python "3.$minor" && return; done
       interpreter own
       ;;
+    free-threaded)
+      link_python 3.14t
+      realpath --canonicalize-existing build/env/pythons/3.14t
+      ;;
     *) "$python" -c 'import sys; print(sys.executable)' ;;
   esac
 }
@@ -71,8 +77,8 @@ link_python() {
   local link=build/env/pythons/$1 found
   [[ -x $link ]] && return
   mkdir -p build/env/pythons
-  # The pin rules out a free-threaded build.
-  if found=$(installed_python "$1" || conda_python "python=$1" "$1" "python_abi=*=*_cp${1/./}"); then
+  # The pin tells a free-threaded build, whose version ends in t, from the other.
+  if found=$(installed_python "$1" || conda_python "python=${1%t}" "$1" "python_abi=*=*_cp${1/./}"); then
     ln -sf "$found" "$link"
   else
     echo "environment: Python $1 is missing, and its stack tests will be skipped" >&2
@@ -81,7 +87,11 @@ link_python() {
 
 for name in "$@"; do
   if [[ $name == pythons ]]; then
-    for minor in {10..15}; do link_python "3.$minor"; done
+    for minor in {10..15} 14t; do link_python "3.$minor"; done
+    continue
+  fi
+  if [[ $name == 3.* ]]; then
+    link_python "$name"
     continue
   fi
   if [[ $name == wheel ]]; then
@@ -90,7 +100,7 @@ for name in "$@"; do
   fi
   folder=build/env/$name requirements=tests/requirements/$name.txt
   if [[ ! -f $requirements ]]; then
-    echo "environment: '$name' is not one of wheel, main, frameworks, bench, oldest, newest, pythons" >&2
+    echo "environment: '$name' is not one of wheel, main, frameworks, bench, oldest, newest, free-threaded, pythons" >&2
     exit 2
   fi
   install=("$uv" pip install --quiet --compile-bytecode --python "$folder/bin/python")
@@ -106,7 +116,12 @@ for name in "$@"; do
     "${install[@]}" --requirement "$requirements"
     cp "$requirements" "$folder/requirements.txt"
   fi
-  for wheel in "${WHEELS:-build/wheel}"/*.whl; do
+  wheels=${WHEELS:-build/wheel}
+  if [[ $name == free-threaded ]]; then
+    wheels=build/wheel-$name
+    "$uv" build --quiet --wheel --clear --python "$folder/bin/python" --out-dir "$wheels"
+  fi
+  for wheel in "$wheels"/*.whl; do
     if [[ -f $wheel ]] && ! cmp -s "$wheel" "$folder/installed.whl"; then
       "$uv" pip install --quiet --reinstall --python "$folder/bin/python" "$wheel"
       "$folder/bin/python" -m compileall -q "$folder"/lib/python*/site-packages/unhang

@@ -16,6 +16,7 @@ from support import ROOT, run_ok
         ("python_flow", "Pool.map"),
         ("python_progress", "progress, update"),
         ("loader", "Loader: "),
+        ("free_threaded", "No GIL: pure Python in the loader"),
         ("guard", "A notice reaches"),
         ("status", "Status: the answer"),
         ("sampling", "share of that step"),

@@ -9,7 +9,7 @@ from support import ROOT, run_ok
 BUILD_TIMEOUT = 900
 
 USE_THE_PACKAGE = """
-import ctypes, importlib.metadata, pathlib, sys
+import ctypes, importlib.metadata, pathlib, sys, sysconfig
 import unhang
 assert not {"torch", "multiprocessing"} & set(sys.modules)
 package = pathlib.Path(unhang.__file__).parent
@@ -17,7 +17,9 @@ assert package.is_relative_to(sys.prefix), package
 assert unhang.__version__ == importlib.metadata.version("unhang")
 assert not [each for each in importlib.metadata.requires("unhang") or [] if "extra" not in each]
 assert [str(path) for path in package.rglob("libunhang*")] == [unhang.get_library()]
-for path in ["py.typed", "_native.pyi", "_native.abi3.so", "include/unhang.hpp"]:
+is_free_threaded = "t" in sys.abiflags
+extension = "_native" + (sysconfig.get_config_var("EXT_SUFFIX") if is_free_threaded else ".abi3.so")
+for path in ["py.typed", "_native.pyi", extension, "include/unhang.hpp"]:
     assert (package / path).is_file(), path
 for name in unhang.__all__: getattr(unhang, name)
 for name in unhang.compat.__all__: getattr(unhang.compat, name)
@@ -25,6 +27,7 @@ assert not {"torch", "multiprocessing"} & set(sys.modules)
 with unhang.Pool(2) as pool:
     assert list(pool.map(abs, unhang.prefetch([-1, -2]))) == [1, 2]
 assert ctypes.CDLL("libunhang.so.0")._handle == ctypes.CDLL(unhang.get_library())._handle
+assert not (is_free_threaded and sys._is_gil_enabled())
 """
 
 C_PROGRAM = """
@@ -67,11 +70,11 @@ def for_a_build():
     }
 
 
-def install(requirement, folder, env):
+def install(requirement, folder, env, python=sys.executable):
     """Returns the new environment's bin folder."""
-    run_ok([sys.executable, "-m", "venv", "--without-pip", folder / "venv"])
+    run_ok([python, "-m", "venv", "--without-pip", folder / "venv"])
     programs = folder / "venv" / "bin"
-    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    pip = [python, "-m", "pip", "--python", programs / "python"]
     command = [*pip, "install", "--no-compile", "--no-cache-dir", requirement]
     run_ok(command, env=env, cwd=folder, timeout=BUILD_TIMEOUT)
     return programs
@@ -91,8 +94,8 @@ def use_from_cmake(definition, folder):
     run_ok([folder / "build" / "user"], env=OUTSIDE)
 
 
-def use_a_wheel(wheel, folder):
-    programs = install(wheel, folder, OUTSIDE | {"PIP_NO_INDEX": 1})
+def use_a_wheel(wheel, folder, python=sys.executable):
+    programs = install(wheel, folder, OUTSIDE | {"PIP_NO_INDEX": 1}, python)
     use_from_python(programs, folder)
     found = run_ok([programs / "unhang", "--cmake-dir"], env=OUTSIDE)
     use_from_cmake(f"unhang_DIR={found.stdout.strip()}", folder)

@@ -1,4 +1,4 @@
-"""Tests the three files that scripts/dist.sh has just built, each outside the checkout."""
+"""Tests the files that scripts/dist.sh has just built, each outside the checkout."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from support import run_ok
 
 DIST = os.environ.get("TEST_DIST")
 SYSROOT = os.environ.get("TEST_SYSROOT")
+FREE_THREADED = os.environ.get("TEST_FREE_THREADED")
 
 pytestmark = [
     pytest.mark.skipif(not DIST, reason="`make dist` runs this, on what it builds"),
@@ -28,6 +29,11 @@ def test_the_wheel(tmp_path):
     use_a_wheel(built(r".*-cp310-abi3-manylinux.*\.whl"), tmp_path)
 
 
+@pytest.mark.skipif(not FREE_THREADED, reason="there is no Python 3.14t to build it with")
+def test_the_free_threaded_wheel(tmp_path):
+    use_a_wheel(built(r".*-cp314-cp314t-manylinux.*\.whl"), tmp_path, FREE_THREADED)
+
+
 def test_the_sdist(tmp_path):
     use_sources(built(r"unhang-[^-]*\.tar\.gz"), tmp_path)
 
@@ -41,7 +47,7 @@ def test_the_prefix(tmp_path):
 
 @pytest.mark.skipif(not SYSROOT, reason="there is no sysroot with an older glibc")
 def test_the_wheel_needs_nothing_that_the_sysroots_glibc_lacks(tmp_path):
-    with zipfile.ZipFile(built(r".*\.whl")) as wheel:
+    with zipfile.ZipFile(built(r".*-abi3-.*\.whl")) as wheel:
         wheel.extractall(tmp_path)
     libraries = Path(SYSROOT, "lib64")
     (loader,) = libraries.glob("ld-linux*")
