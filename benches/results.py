@@ -9,7 +9,13 @@ from pathlib import Path
 from statistics import median
 
 # These show what is possible, and do less than the job, so they are no peers.
-REFERENCES = ("crossbeam-channel", "std::atomic", "no prefetching", "one worker", "DataLoader, no workers")
+REFERENCES = (
+    "crossbeam-channel",
+    "std::atomic",
+    "no prefetching",
+    "one worker",
+    "DataLoader, no workers",
+)
 
 # A work's name, and its targets: a least speed-up over some subjects, or a bound on its own figure.
 TARGETS = [

@@ -30,6 +30,12 @@ CASES = {
         "signal.signal(signal.SIGINT, lambda *_: os.write(2, b'noted\\n')); pool.submit(save)"
     ),
     "stop signal": "unhang.guard(stop_signals=['INT']); pool.submit(save)",
+    "async save": (
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "from unhang._patches import async_saves\n"
+        "async_saves._tracking(ThreadPoolExecutor)().submit(lambda no_dist: save(), no_dist=True)\n"
+        "async_saves.wait_for_async_saves()"
+    ),
     "slow": "signal.signal(signal.SIGINT, lambda *_: None); pool.submit(save)",
 }
 STACK = r'\n  File "<string>", line 8, in save\n  File "<string>", line 5, in write_shard\n'
@@ -89,5 +95,7 @@ def test_the_job_is_named_with_its_stack_and_ctrl_c_ends_the_wait(tmp_path):
             cases[name].says("Another Ctrl-C gives up.")
         assert "noted\n" in cases["own handler"].log.read_text()
         assert cases["own handler"].gives_up() == cases["stop signal"].gives_up() == 0
-        assert cases["slow"].process.communicate(b"x", timeout=60)[0] == b"saved\n"
-        assert cases["slow"].process.returncode == 0
+        assert re.match(rf"unhang: .* 4 s for an async_save.*{STACK}", said["async save"], re.S)
+        for name in ("slow", "async save"):
+            assert cases[name].process.communicate(b"x", timeout=60)[0] == b"saved\n"
+            assert cases[name].process.returncode == 0

@@ -154,3 +154,28 @@ fn a_timeout_gives_the_item_back_and_no_capacity_is_refused() {
         assert_eq!(status(queue::bounded::<u8>(0)), Status::Invalid);
     });
 }
+
+#[test]
+fn a_resizable_queue_keeps_its_bound_among_many_producers() {
+    scenario(|| {
+        let options = queue::Options::new().capacity(1).resizable(true);
+        let (producer, consumer) = options.open().unwrap();
+        thread::scope(|scope| {
+            for _ in 0..3 {
+                let producer = producer.clone();
+                scope.spawn(move || (0..2000).try_for_each(|n| producer.put(n)).unwrap());
+            }
+            let mut sum = 0;
+            for taken in 0..6000 {
+                producer.set_capacity(1 + taken / 100 % 3).unwrap();
+                assert!(consumer.len() <= 3);
+                sum += consumer.get().unwrap();
+            }
+            assert_eq!(sum, 3 * (0..2000).sum::<u64>());
+        });
+        let fixed = queue::bounded::<u8>(1).unwrap().0;
+        for refused in [producer.set_capacity(0), fixed.set_capacity(2)] {
+            assert_eq!(refused.unwrap_err().status(), Status::Invalid);
+        }
+    });
+}

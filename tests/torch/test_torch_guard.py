@@ -60,7 +60,9 @@ def test_a_healthy_job_keeps_its_async_checkpoint_and_nothing_else(tmp_path):
     with Job(tmp_path, IMPORTS, source) as job:
         ended = job.start_ranks(2, **by_hand()).wait()
     assert [rank[:2] for rank in ended] == [(0, "None []\n")] * 2
-    assert not any("unhang" in rank.err for rank in ended)
+    # A save that takes over 4 s is shown, with its stack.
+    slow_save = r"unhang: this rank has waited 4 s for an async_save.*\n(Thread .*\n|  File .*\n)*"
+    assert not any("unhang" in re.sub(slow_save, "", rank.err) for rank in ended)
 
 
 def test_torchrun_restarts_and_its_summary_names_the_rank_that_failed(tmp_path):

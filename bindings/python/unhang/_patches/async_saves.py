@@ -20,6 +20,10 @@ from unhang._patches.saves import Function, needs_other_ranks, protected
 _in_flight: set[concurrent.futures.Future[Any]] = set()
 _saves: weakref.WeakSet[_Save] = weakref.WeakSet()
 _this_thread = threading.local()
+# The kernel's ids of the threads that are saving.
+_writers: set[int] = set()
+_SILENT_SECONDS = 4
+os.register_at_fork(after_in_child=_writers.clear)
 os.register_at_fork(after_in_child=_in_flight.clear)
 
 
@@ -58,11 +62,14 @@ def _run_async(
     unread: list[_native.Uncollected], function: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
     _this_thread.is_async = True
+    _writers.add(threading.get_native_id())
     try:
         return function(*args, **kwargs)
     except BaseException as error:
         unread[0].note(f"an async_save failed, and nothing read its future: {describe(error)}")
         raise
+    finally:
+        _writers.discard(threading.get_native_id())
 
 
 def _holding_while_it_writes(all_reduce: Function) -> Function:
@@ -103,5 +110,10 @@ def track_async_saves() -> None:
 
 def wait_for_async_saves() -> None:
     """Destroying the group under one would lose the checkpoint, with no error."""
+    silence: int | None = _SILENT_SECONDS
     while running := [future for future in list(_in_flight) if not future.done()]:
-        concurrent.futures.wait(running)
+        if concurrent.futures.wait(running, silence).not_done:
+            heading = f"this rank has waited {silence} s for an async_save. Ctrl-C gives up."
+            for thread in _writers.copy():
+                _native.print_stack(heading, thread)
+            silence = None

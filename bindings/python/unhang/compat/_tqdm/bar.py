@@ -92,6 +92,7 @@ class tqdm(progress[_T]):
     mininterval, maxinterval, smoothing, delay, miniters = 0.1, 10.0, 0.3, 0.0, 0
     nrows = colour = lock_args = None
     gui = dynamic_ncols = False
+    dynamic_miniters = True
 
     _instances: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
     _lock: Any = lock.DEFAULT

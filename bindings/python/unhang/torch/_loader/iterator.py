@@ -31,7 +31,7 @@ from .threads.group import ThreadGroup
 from .threads.hazards import Watch
 from .threads.indexed import ThreadedIndexed
 from .threads.streamed import ThreadedStreamed
-from .threads.turns import Turns
+from .threads.turns import Turns, share_a_gil
 from .worker import Worker
 
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ class LoaderIterator(Iterator[Any]):
             ]
             return ThreadedStreamed(position, readers, group, loader, watch)
         position.shares = []  # those of worker processes
-        turns = Turns().run if loader.num_workers > 1 else None
+        turns = Turns().run if loader.num_workers > 1 and share_a_gil() else None
         batched = loader.batch_sampler is not None
         fetch = indexed_fetcher(plan.key, batched, pack, self._uncollected, turns)
         return ThreadedIndexed(order, position, fetch, group, loader, watch)

@@ -8,6 +8,7 @@ counters costs nothing but speed.
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from time import perf_counter, thread_time
@@ -21,6 +22,11 @@ _LONGEST_WAIT_SECONDS = 0.02
 # Slow batches in a row that end the turns. The trainer can slow any one, by keeping the GIL.
 _PATIENCE = 4
 _FIRST_PAUSE_BATCHES = 32
+
+
+def share_a_gil() -> bool:
+    """Where it is off, even quick samples gain from running side by side."""
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
 class Turns:
