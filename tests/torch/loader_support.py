@@ -2,7 +2,9 @@
 
 import gc
 import io
+import multiprocessing
 import random
+import sys
 
 import numpy
 import pytest
@@ -11,6 +13,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 import unhang
 from support import wait_until
+
+# The stock loader is given local functions here, which 3.14's fork server could not take.
+if sys.version_info >= (3, 14) and not multiprocessing.parent_process():
+    multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(autouse=True)
