@@ -306,6 +306,11 @@
 #define UNHANG_CAUSE_DEADLOCK 9
 
 /**
+ * A cause: a rank's launcher has ended, and `UNHANG_ON_ORPHAN` is `exit`.
+ */
+#define UNHANG_CAUSE_ORPHANED 10
+
+/**
  * When the deadline passes, end the process.
  */
 #define UNHANG_ON_DEADLINE_EXIT 1
@@ -329,6 +334,13 @@
  * A guard flag: a stall does not call `print_stacks`, as its report has every rank's stacks.
  */
 #define UNHANG_GUARD_NO_STALL_STACKS 4
+
+/**
+ * A guard flag: if the trainer has not noticed a failure within its grace, as in a collective that
+ * never returns, `on_failure` runs on a library thread. `UNHANG_SAVE_WHEN_STUCK=1` sets it too. The
+ * trainer may be anywhere meanwhile, and may hold any lock, and the hook must not use the engine.
+ */
+#define UNHANG_GUARD_SAVE_WHEN_STUCK 8
 
 /**
  * A hook's kind: as the option `clean`.
@@ -372,6 +384,11 @@
  * threads, so it does hold the exit after an error. After a lost rank or a stall it holds nothing.
  */
 #define UNHANG_PROTECT_SURVIVES_ERRORS 4
+
+/**
+ * A flag of `unhang_script_ended`: had the script gone on, it might have made a process group.
+ */
+#define UNHANG_SCRIPT_MAY_MAKE_GROUP 1
 
 /**
  * A collective that has no name here. It is compared with nothing.
@@ -2495,6 +2512,37 @@ unhang_status unhang_protect(int64_t limit_ms, uint64_t flags, struct unhang_sec
  * Ends a section, from any thread. A SIGTERM that was held is delivered now.
  */
 void unhang_section_free(struct unhang_section *section);
+
+/**
+ * Says that this rank is about to wait for the others at c10d's TCP store, for at most `timeout_ms`.
+ *
+ * Until the lifeline is whole, a library thread then reports the ranks that fail or do not come. A
+ * NULL `host` stands for `MASTER_ADDR` and `MASTER_PORT`, and a NULL `rank` is detected. It does
+ * nothing without an active guard, or after the process's first group.
+ */
+unhang_status unhang_startup_begin(const char *host,
+                                   int32_t port,
+                                   const struct unhang_rank_info *rank,
+                                   int64_t timeout_ms);
+
+/**
+ * Says that the wait is over: with a group, after `unhang_guard_connect`, or else with an error.
+ */
+unhang_status unhang_startup_end(int32_t has_group);
+
+/**
+ * Says that the script has ended, and that only its threads and exit handlers are left.
+ *
+ * A rank that they keep alive is then reported as exiting. If the guard has failed on this rank
+ * before the lifeline was whole, a library thread tells the others through the store, and holds the
+ * exit meanwhile. Only with `UNHANG_SCRIPT_MAY_MAKE_GROUP` does it wait for ranks that have yet to come.
+ */
+unhang_status unhang_script_ended(uint64_t flags);
+
+/**
+ * Waits for that thread, as `exit` does and `_exit` does not. It may give `UNHANG_TIMEOUT`.
+ */
+unhang_status unhang_script_wait_until_told(int64_t timeout_ms);
 
 /**
  * Notes that the thread `name` has died of `error`, a summary of one line. `place` is where it was

@@ -55,11 +55,13 @@
 #define UNHANG_CAUSE_TEARDOWN 7
 #define UNHANG_CAUSE_MISMATCH 8
 #define UNHANG_CAUSE_DEADLOCK 9
+#define UNHANG_CAUSE_ORPHANED 10
 #define UNHANG_ON_DEADLINE_EXIT 1
 #define UNHANG_ON_DEADLINE_REPORT 2
 #define UNHANG_GUARD_CONNECT_LATER 1
 #define UNHANG_GUARD_ABORT_ENDS_JOB 2
 #define UNHANG_GUARD_NO_STALL_STACKS 4
+#define UNHANG_GUARD_SAVE_WHEN_STUCK 8
 #define UNHANG_HOOK_CLEAN 1
 #define UNHANG_HOOK_ABORT 2
 #define UNHANG_HOOK_ON_FAILURE 3
@@ -68,6 +70,7 @@
 #define UNHANG_PROTECT_COLLECTIVE 1
 #define UNHANG_PROTECT_BACKGROUND 2
 #define UNHANG_PROTECT_SURVIVES_ERRORS 4
+#define UNHANG_SCRIPT_MAY_MAKE_GROUP 1
 #define UNHANG_OP_OTHER 0
 #define UNHANG_OP_SEND 1
 #define UNHANG_OP_RECEIVE 2
@@ -537,6 +540,13 @@ unhang_status unhang_guard_protect(struct unhang_guard *guard,
                                    struct unhang_section **section);
 unhang_status unhang_protect(int64_t limit_ms, uint64_t flags, struct unhang_section **section);
 void unhang_section_free(struct unhang_section *section);
+unhang_status unhang_startup_begin(const char *host,
+                                   int32_t port,
+                                   const struct unhang_rank_info *rank,
+                                   int64_t timeout_ms);
+unhang_status unhang_startup_end(int32_t has_group);
+unhang_status unhang_script_ended(uint64_t flags);
+unhang_status unhang_script_wait_until_told(int64_t timeout_ms);
 unhang_status unhang_thread_died(const char *name,
                                  const char *error,
                                  const char *place);

@@ -26,6 +26,7 @@ pub mod fuzzing;
 pub mod guard;
 #[doc(hidden)]
 pub mod inspect;
+mod launcher;
 #[doc(hidden)]
 pub mod lifeline;
 mod memory;

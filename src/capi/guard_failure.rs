@@ -46,6 +46,8 @@ pub const UNHANG_CAUSE_TEARDOWN: i32 = 7;
 pub const UNHANG_CAUSE_MISMATCH: i32 = 8;
 /// A cause: ranks wait for each other in a cycle.
 pub const UNHANG_CAUSE_DEADLOCK: i32 = 9;
+/// A cause: a rank's launcher has ended, and `UNHANG_ON_ORPHAN` is `exit`.
+pub const UNHANG_CAUSE_ORPHANED: i32 = 10;
 
 /// cbindgen:ignore
 const _: () = assert!(
@@ -61,6 +63,7 @@ const _: () = assert!(
         && CauseKind::Teardown as i32 == UNHANG_CAUSE_TEARDOWN
         && CauseKind::Mismatch as i32 == UNHANG_CAUSE_MISMATCH
         && CauseKind::Deadlock as i32 == UNHANG_CAUSE_DEADLOCK
+        && CauseKind::Orphaned as i32 == UNHANG_CAUSE_ORPHANED
 );
 
 /// An error on its way out of a guard.

@@ -25,6 +25,10 @@ pub const UNHANG_GUARD_CONNECT_LATER: u64 = 1;
 pub const UNHANG_GUARD_ABORT_ENDS_JOB: u64 = 2;
 /// A guard flag: a stall does not call `print_stacks`, as its report has every rank's stacks.
 pub const UNHANG_GUARD_NO_STALL_STACKS: u64 = 4;
+/// A guard flag: if the trainer has not noticed a failure within its grace, as in a collective that
+/// never returns, `on_failure` runs on a library thread. `UNHANG_SAVE_WHEN_STUCK=1` sets it too. The
+/// trainer may be anywhere meanwhile, and may hold any lock, and the hook must not use the engine.
+pub const UNHANG_GUARD_SAVE_WHEN_STUCK: u64 = 8;
 /// A hook's kind: as the option `clean`.
 pub const UNHANG_HOOK_CLEAN: i64 = 1;
 /// A hook's kind: as the option `abort`.
@@ -275,11 +279,15 @@ pub(super) unsafe fn read(
     options.interactive = given.interactive != 0;
     pointers::flags(
         given.flags,
-        UNHANG_GUARD_CONNECT_LATER | UNHANG_GUARD_ABORT_ENDS_JOB | UNHANG_GUARD_NO_STALL_STACKS,
+        UNHANG_GUARD_CONNECT_LATER
+            | UNHANG_GUARD_ABORT_ENDS_JOB
+            | UNHANG_GUARD_NO_STALL_STACKS
+            | UNHANG_GUARD_SAVE_WHEN_STUCK,
         "flags",
     )?;
     options.connect_later = given.flags & UNHANG_GUARD_CONNECT_LATER != 0;
     options.no_stall_stacks = given.flags & UNHANG_GUARD_NO_STALL_STACKS != 0;
+    options.save_when_stuck = given.flags & UNHANG_GUARD_SAVE_WHEN_STUCK != 0;
     options.abort_ends_job = given.flags & UNHANG_GUARD_ABORT_ENDS_JOB != 0;
     // SAFETY: each pointer is NULL, or as its field describes.
     let rendezvous = unsafe {

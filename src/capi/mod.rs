@@ -40,6 +40,7 @@ mod guard_failure;
 mod guard_options;
 mod guard_probe;
 mod guard_section;
+mod script;
 
 mod dead_thread;
 mod engine_call;

@@ -12,6 +12,7 @@ use super::fold::file_name;
 use super::slow::Activity;
 use crate::calls::Part;
 use crate::inspect::{self, Frame, Gap, Language, Snapshot, Stack, Stage, State, SystemCall};
+use crate::lifeline::RankSet;
 use crate::registry::dead_threads::DeadThread;
 
 /// The one that looks, and one that is so new that it still has its parent's name.
@@ -48,6 +49,25 @@ pub enum Item {
     /// Its trainer's samples: the hash of a stack, an activity, and how many had both.
     Profile(Vec<(u64, Activity, u32)>),
     Dead(DeadThread),
+    Life(Life),
+}
+
+/// Where a rank stands at either end of its script.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Life {
+    /// It has reached start-up, and not every rank is known to have.
+    Waiting {
+        /// Those that had not when it last looked.
+        missing: RankSet,
+        /// What keeps it from the master, as words that follow its name.
+        trouble: Option<String>,
+        /// Whether it has printed another rank's failure.
+        is_told: bool,
+    },
+    /// It has failed at start-up, and has this note for the other ranks.
+    Failed(String),
+    /// Its script has ended.
+    Exiting { children: Vec<String> },
 }
 
 /// How far a rank has come.

@@ -4,6 +4,7 @@
 //! Every function is pure. Names stay text in each form. It may import the plain data of `inspect`,
 //! `calls` and `registry`, and the lifeline's `RankSet`.
 
+mod ends;
 mod evidence;
 mod finding;
 mod fold;
@@ -12,6 +13,7 @@ mod json;
 mod pace;
 mod picture;
 mod places;
+mod rules;
 pub mod slow;
 mod status;
 #[cfg(test)]
@@ -19,8 +21,9 @@ mod tests;
 pub mod waits;
 mod words;
 
+pub use ends::not_started;
 pub use evidence::{Absence, Evidence, Silence};
 pub use finding::{Finding, Kind};
-pub use item::{Item, Phase, Progress, WORKER_KIND, is_unhangs};
+pub use item::{Item, Life, Phase, Progress, WORKER_KIND, is_unhangs};
 pub use pace::{Course, counts};
 pub use status::Status;

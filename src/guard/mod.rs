@@ -17,13 +17,15 @@
 //! # Ok::<(), unhang::Error>(())
 //! ```
 //!
-//! Each of its folders imports only those after it: `api`, `runtime`, `policy`, `report`, `config`.
+//! Each of its folders imports only those after it: `startup`, `api`, `runtime`, `policy`,
+//! `report`, `config`.
 
 mod api;
 mod config;
 mod policy;
 mod report;
 mod runtime;
+pub(crate) mod startup;
 
 pub use api::{
     Guard, Protection, Section, Step, check, disarm, fail, has_finished, is_active, outcome,

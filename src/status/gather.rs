@@ -225,6 +225,17 @@ fn alone(native: bool) -> Evidence {
     round.conclude(&Job(Vec::new()))
 }
 
+/// This process's stacks, with what its guard knows, and no word of the other ranks.
+pub fn of_this_rank(rank: &Rank, known: Vec<Item>) -> Status {
+    let mut evidence = Evidence {
+        world_size: rank.world_size.unwrap_or(rank.rank + 1),
+        ..Evidence::default()
+    };
+    let items = observe::items(Native::Sleeping).into_iter().chain(known);
+    evidence.add(items.map(|item| (item.to_bytes(), RankSet::of(rank.rank))));
+    Status::new(evidence)
+}
+
 /// One question, put to a whole job.
 struct Round {
     evidence: Evidence,

@@ -17,11 +17,12 @@ pub(crate) mod in_worker;
 mod jobs;
 mod listener;
 mod observe;
-mod processes;
+pub(crate) mod processes;
 mod protocol;
 mod recording;
 mod responder;
 mod sampling;
+mod siblings;
 mod specimen;
 mod stillness;
 pub(crate) mod workers;
@@ -31,9 +32,11 @@ pub(crate) use address::Identity;
 #[doc(hidden)]
 pub use gather::examine;
 
+pub(crate) use gather::of_this_rank;
 pub use gather::{Options, Target, ask};
 pub(crate) use protocol::Roster;
 pub(crate) use recording::Wanted;
 pub(crate) use responder::{Responder, Standing};
+pub(crate) use siblings::Sibling;
 #[doc(hidden)]
 pub use specimen::Specimen;

@@ -36,7 +36,10 @@ pub fn name(pid: u32) -> String {
 
 /// When it started, in clock ticks. `None` once it has ended.
 pub fn birth(pid: u32) -> Option<u64> {
-    let stat = read(format!("/proc/{pid}/stat"))?;
+    birth_in(&read(format!("/proc/{pid}/stat"))?)
+}
+
+fn birth_in(stat: &str) -> Option<u64> {
     let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
     let is_alive = !matches!(fields[0], "Z" | "X");
     fields.get(19).filter(|_| is_alive)?.parse().ok()
@@ -44,9 +47,36 @@ pub fn birth(pid: u32) -> Option<u64> {
 
 /// Whether `pid` is `ancestor`, or was started by it at any remove.
 pub fn is_under(pid: u32, ancestor: u32) -> bool {
+    lineage(pid).any(|pid| pid == ancestor)
+}
+
+/// `pid`, its parent, and so on.
+pub fn lineage(pid: u32) -> impl Iterator<Item = u32> {
     let parent = |&pid: &u32| field(pid, "PPid:")?.parse().ok();
-    let mut line = std::iter::successors(Some(pid), parent).take(DEEPEST);
-    line.any(|pid| pid == ancestor)
+    std::iter::successors(Some(pid), parent).take(DEEPEST)
+}
+
+/// Whether the process with this [`birth`] is known to be gone. A lack of descriptors proves nothing.
+pub fn has_ended(pid: u32, born: u64) -> bool {
+    match fs::read(format!("/proc/{pid}/stat")) {
+        Ok(stat) => birth_in(&String::from_utf8_lossy(&stat)) != Some(born),
+        Err(why) => {
+            why.kind() == std::io::ErrorKind::NotFound && birth(std::process::id()).is_some()
+        }
+    }
+}
+
+/// Whether it was started with this variable. Another user's process never seems to be.
+pub fn has_variable(pid: u32, name: &str) -> bool {
+    let all = read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let mut pairs = all.split('\0').filter_map(|pair| pair.split_once('='));
+    pairs.any(|(other, value)| other == name && !value.trim().is_empty())
+}
+
+/// The file name of its executable, which for a script is the interpreter's.
+pub fn program(pid: u32) -> Option<String> {
+    let path = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
+    Some(path.file_name()?.to_string_lossy().into_owned())
 }
 
 /// The CPU time of all that `pid` has started at any remove, those that have ended included.
@@ -69,7 +99,7 @@ pub fn descendants_cpu(pid: u32) -> Duration {
     Duration::from_millis(ticks * TICK_MS)
 }
 
-fn children(pid: u32) -> Vec<u32> {
+pub fn children(pid: u32) -> Vec<u32> {
     if fs::metadata("/proc/thread-self/children").is_err() {
         let is_child = |&other: &u32| field(other, "PPid:") == Some(pid.to_string());
         return all().into_iter().filter(is_child).collect();

@@ -12,7 +12,7 @@ use super::observe::{self, Observation};
 use super::protocol::{self, Question, Reply, Request, Roster};
 use super::recording::{Recording, Wanted};
 use super::sampling::Sampling;
-use crate::diagnose::{Item, Progress};
+use crate::diagnose::{Item, Life, Progress};
 use crate::inspect::Native;
 use crate::lifeline::{Lifeline, News, QueryId, RankSet};
 use crate::os::poll::Poll;
@@ -25,6 +25,7 @@ const REST: (Duration, Duration) = (Duration::from_millis(5), Duration::from_mil
 pub struct Standing {
     pub progress: Progress,
     pub idle: Duration,
+    pub life: Option<Life>,
     pub roster: Option<Roster>,
 }
 
@@ -172,9 +173,11 @@ impl Responder {
             let Standing {
                 progress,
                 idle,
+                life,
                 roster,
             } = standing();
             items.extend([Item::Progress(progress), Item::idle(idle)]);
+            items.extend(life.map(Item::Life));
             items.extend(calls::total().map(Item::CallCount));
             let items: Vec<_> = items.iter().map(Item::to_bytes).collect();
             let mut clients = Vec::new();

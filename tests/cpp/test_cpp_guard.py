@@ -89,3 +89,9 @@ def test_a_follower_gets_the_cause_and_its_own_status(name, tmp_path):
     assert result.returncode == 75, result.stderr
     assert result.stderr.count(SHARD) == 2
     assert "rank 0 stops: rank 1 on" in result.stderr
+
+
+def test_a_stuck_rank_saves_on_another_thread_if_asked_to(tmp_path):
+    result = run_case("cpp", "peer_fails_while_this_rank_is_stuck", CARDS=tmp_path)
+    assert result.returncode == 75, result.stderr
+    assert sorted(result.stdout.splitlines()) == ["on another thread", "on the trainer"]

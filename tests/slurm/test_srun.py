@@ -71,3 +71,17 @@ def test_the_signal_before_the_time_limit_stops_all_at_one_step_and_a_requeue_re
     assert (fields["JobState"], fields["Restarts"]) == ("COMPLETED", "1"), log
     steps = re.findall(r"(stopped|resumed) at step (\d+)", log)
     assert steps == [("stopped", steps[0][1])] * 3 + [("resumed", steps[0][1])] * 3, log
+
+
+def test_a_failed_import_on_one_node_ends_the_tasks_that_wait_for_it(slurm, tmp_path):
+    source = """
+        import os
+        if os.environ["SLURM_PROCID"] == "2":
+            import no_such_package
+    """
+    script = write(tmp_path / "train.py", source, TRAINER)
+    env = NETWORK | {"UNHANG_STARTUP_NOTICE": 600}
+    result = slurm.run("srun", *TASKS, *UNHANG_RUN, script, cwd=tmp_path, **env)
+    assert result.returncode != 0
+    stops = re.findall(r"rank (\d) stops: rank 2 on node1 .*no_such_package", result.stderr)
+    assert sorted(stops) == ["0", "1"], result.stderr

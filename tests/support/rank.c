@@ -110,15 +110,17 @@ static unhang_status enter(long context) {
   const unhang_hook more[] = {
       {.kind = UNHANG_HOOK_CLEAN, .run = getenv("HOOK_second") ? second_clean : NULL},
       {.kind = UNHANG_HOOK_DUMP, .run = getenv("HOOK_dump") ? dump : NULL}};
-  unhang_guard_options options = {.size = sizeof options,
-                                  .clean = clean,
-                                  .abort = abort_group,
-                                  .on_failure = getenv("HOOK_save") ? save : NULL,
-                                  .print_stacks = print_stacks,
-                                  .probe = probe,
-                                  .hooks = more,
-                                  .hook_count = 2,
-                                  .context = (void*)context};
+  unhang_guard_options options = {
+      .size = sizeof options,
+      .clean = clean,
+      .abort = abort_group,
+      .on_failure = getenv("HOOK_save") ? save : NULL,
+      .print_stacks = print_stacks,
+      .probe = probe,
+      .flags = getenv("SAVE_WHEN_STUCK") ? UNHANG_GUARD_SAVE_WHEN_STUCK : 0,
+      .hooks = more,
+      .hook_count = 2,
+      .context = (void*)context};
   unhang_status status = unhang_guard_new(&options, &guards[depth]);
   depth += status == UNHANG_OK;
   steps = 0;

@@ -47,6 +47,8 @@ struct GuardOptions {
   std::string network_interface = {};
   std::string ports = {};  ///< Such as "20000-20100".
   std::string report_path = {};
+  /// Runs `on_failure` on another thread if the trainer has not noticed a failure within its grace.
+  bool save_when_stuck = false;
 };
 
 namespace detail {
@@ -76,6 +78,7 @@ class Guard {
 
     unhang_guard_options raw = settings(options);
     hooks->lend_to(raw);
+    if (options.save_when_stuck) raw.flags |= UNHANG_GUARD_SAVE_WHEN_STUCK;
     raw.rank = rank.native();
     raw.rendezvous = rendezvous.native();
     handle_ = detail::create<Owner>(engine.enter, &raw);

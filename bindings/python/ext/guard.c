@@ -176,15 +176,15 @@ static PyObject* guard_new(PyObject* module, PyObject* args) {
   PyObject *hooks, *source;
   const unsigned char* signal_bytes;
   Py_ssize_t signal_count;
-  int connect_later;
-  if (!PyArg_ParseTuple(args, "O(LLLLLLLLL)O&Oy#O&O&O&O&ipp", &hooks, &options.grace_ms,
-                        &options.deadline_ms, &options.protect_ms, &options.stall_report_ms,
-                        &options.stall_timeout_ms, &options.finish_report_ms,
-                        &options.finish_timeout_ms, &options.join_ms, &options.unreachable_ms,
-                        to_rank, &rank, &source, &signal_bytes, &signal_count, unhang_py_text,
-                        &options.rendezvous_directory, unhang_py_text, &options.network_interface,
-                        unhang_py_text, &options.ports, unhang_py_text, &options.report_path,
-                        &options.on_deadline, &options.interactive, &connect_later)) {
+  int connect_later, save_when_stuck;
+  if (!PyArg_ParseTuple(
+          args, "O(LLLLLLLLL)O&Oy#O&O&O&O&ippp", &hooks, &options.grace_ms, &options.deadline_ms,
+          &options.protect_ms, &options.stall_report_ms, &options.stall_timeout_ms,
+          &options.finish_report_ms, &options.finish_timeout_ms, &options.join_ms,
+          &options.unreachable_ms, to_rank, &rank, &source, &signal_bytes, &signal_count,
+          unhang_py_text, &options.rendezvous_directory, unhang_py_text, &options.network_interface,
+          unhang_py_text, &options.ports, unhang_py_text, &options.report_path,
+          &options.on_deadline, &options.interactive, &connect_later, &save_when_stuck)) {
     return NULL;
   }
   int32_t signals[NSIG];
@@ -195,6 +195,7 @@ static PyObject* guard_new(PyObject* module, PyObject* args) {
   if (signal_count > 0) options.stop_signals = signals;
   if (rank.size) options.rank = &rank;
   if (connect_later) options.flags |= UNHANG_GUARD_CONNECT_LATER;
+  if (save_when_stuck) options.flags |= UNHANG_GUARD_SAVE_WHEN_STUCK;
 
   GuardHandle* self = (GuardHandle*)PyType_GenericAlloc(handle_type, 0);
   if (!self) return NULL;

@@ -9,7 +9,7 @@
 // clang-format off
 #define PARTS(X) \
   X(errors) X(callbacks) X(status) X(uncollected) X(child) X(gil) X(registry) X(queue) \
-  X(stream) X(pool) X(rank) X(progress) X(once) X(guard) X(guard_calls) X(feed) X(frames)
+  X(stream) X(pool) X(rank) X(progress) X(once) X(guard) X(guard_calls) X(script) X(feed) X(frames)
 // clang-format on
 #define DECLARE(part) __attribute__((weak)) int unhang_py_add_##part(PyObject* module);
 #define LIST(part) unhang_py_add_##part,

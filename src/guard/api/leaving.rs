@@ -8,7 +8,7 @@ use crate::guard::config::{Failure, HookKind, Sample};
 use crate::guard::policy::{Event, Outcome};
 use crate::guard::report::cause;
 use crate::guard::runtime::{Member, Runtime, State, TASK_PATIENCE, active};
-use crate::os::process;
+use crate::os::{process, thread};
 use crate::{Deadline, Error, Result};
 
 pub const BRIEFLY: Duration = Duration::from_millis(100);
@@ -100,6 +100,12 @@ pub fn raise(runtime: &Runtime, failure: Failure) {
         state.send(Event::Raise(failure));
     });
     runtime.wait_until_printed(TASK_PATIENCE);
+    // Unwinding would free what that save reads.
+    if !thread::is_ours() {
+        runtime.wait(Deadline::Never, |state| {
+            !state.saves_for_trainer() || !state.policy().must_stay()
+        });
+    }
 }
 
 /// The rest of it: saves, waits until no rank holds the exit, and aborts.

@@ -28,7 +28,14 @@ pub struct Limits {
     pub notice: Duration,
     /// How long rank 0 waits for every rank's answer to a stop signal.
     pub agree: Duration,
+    /// How long a rank that fails at start-up stays for ranks that have yet to come.
+    pub startup_notice: Duration,
     pub may_exit: bool,
+    /// Whether another rank's failure at start-up ends this one. `None` leaves it to the launcher.
+    pub ends_at_startup: Option<bool>,
+    /// Whether the launcher's end fails the job.
+    pub ends_orphans: bool,
+    pub save_when_stuck: bool,
     /// Whether the `abort` hook gives the whole job the status of the rank that failed.
     pub abort_ends_job: bool,
 }
@@ -51,7 +58,11 @@ impl Default for Limits {
             unreachable: seconds(60),
             notice: seconds(1),
             agree: seconds(5),
+            startup_notice: seconds(30),
             may_exit: true,
+            ends_at_startup: None,
+            ends_orphans: false,
+            save_when_stuck: false,
             abort_ends_job: false,
         }
     }
@@ -59,7 +70,7 @@ impl Default for Limits {
 
 impl Limits {
     /// Each limit with its variable, and what `options` gives for it.
-    fn each(&mut self, options: &Options) -> [(&mut Duration, &'static str, Option<Duration>); 12] {
+    fn each(&mut self, options: &Options) -> [(&mut Duration, &'static str, Option<Duration>); 13] {
         [
             (&mut self.grace, "UNHANG_GRACE", options.grace),
             (&mut self.deadline, "UNHANG_DEADLINE", options.deadline),
@@ -93,6 +104,7 @@ impl Limits {
             ),
             (&mut self.notice, "UNHANG_NOTICE", None),
             (&mut self.agree, "UNHANG_AGREE", None),
+            (&mut self.startup_notice, "UNHANG_STARTUP_NOTICE", None),
         ]
     }
 
@@ -106,17 +118,12 @@ impl Limits {
             }
         }
         limits.is_stall_report_given = env::variable("UNHANG_STALL_REPORT").is_some();
-        limits.may_exit =
-            match env::variable("UNHANG_ON_DEADLINE").filter(|_| options.on_deadline.is_none()) {
-                None => !options.interactive,
-                Some(text) if text.eq_ignore_ascii_case("exit") => true,
-                Some(text) if text.eq_ignore_ascii_case("report") => false,
-                Some(text) => {
-                    return Err(Error::invalid(format!(
-                        "UNHANG_ON_DEADLINE is {text:?}; give \"exit\" or \"report\""
-                    )));
-                }
-            };
+        if options.on_deadline.is_none() {
+            limits.may_exit = says_exit("UNHANG_ON_DEADLINE")?.unwrap_or(!options.interactive);
+        }
+        limits.ends_at_startup = says_exit("UNHANG_ON_STARTUP_FAILURE")?;
+        limits.ends_orphans = says_exit("UNHANG_ON_ORPHAN")? == Some(true);
+        limits.save_when_stuck = is_on("UNHANG_SAVE_WHEN_STUCK")?;
         Ok(limits.overridden(options))
     }
 
@@ -136,6 +143,7 @@ impl Limits {
             .on_deadline
             .map_or(self.may_exit, |choice| choice == OnDeadline::Exit);
         self.is_stall_report_given |= options.stall_report.is_some();
+        self.save_when_stuck |= options.save_when_stuck;
         self.abort_ends_job |= options.abort_ends_job;
         // No healthy job could run under a zero for these, so it means what people mean by it: off.
         let Self {
@@ -165,6 +173,28 @@ impl Limits {
             self.absence_report = self.stall_report;
         }
         self
+    }
+}
+
+/// Whether the variable says "exit", or else "report".
+fn says_exit(name: &str) -> Result<Option<bool>> {
+    match env::variable(name) {
+        None => Ok(None),
+        Some(text) if text.eq_ignore_ascii_case("exit") => Ok(Some(true)),
+        Some(text) if text.eq_ignore_ascii_case("report") => Ok(Some(false)),
+        Some(text) => Err(Error::invalid(format!(
+            "{name} is {text:?}; give \"exit\" or \"report\""
+        ))),
+    }
+}
+
+/// A variable that is off unless it is set.
+pub fn is_on(name: &str) -> Result<bool> {
+    let text = env::variable(name).map(|text| text.to_ascii_lowercase());
+    match text.as_deref() {
+        None | Some("0" | "false" | "no" | "off" | "n") => Ok(false),
+        Some("1" | "true" | "yes" | "on" | "y") => Ok(true),
+        Some(other) => Err(Error::invalid(format!("{name} is {other:?}; give 1 or 0"))),
     }
 }
 

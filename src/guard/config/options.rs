@@ -157,6 +157,9 @@ pub struct Options {
     pub scope: Option<String>,
     /// Says that `abort` ends every rank with status 1, so that a follower gives 1 too.
     pub abort_ends_job: bool,
+    /// Runs `on_failure` on a library thread if the trainer has not noticed a failure within its
+    /// grace. The trainer may be anywhere meanwhile, and may hold any lock.
+    pub save_when_stuck: bool,
 }
 
 /// An error on its way out of a guard.

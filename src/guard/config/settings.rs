@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use super::limits::Limits;
+use super::limits::{Limits, is_on};
 use super::options::Options;
 use crate::lifeline::{NetworkOptions, SharedSecret};
 use crate::os::signals;
@@ -26,16 +26,7 @@ pub struct Settings {
 
 /// Whether `UNHANG_DISABLE` has turned the guard into a pass-through.
 pub fn is_disabled() -> Result<bool> {
-    match env::variable("UNHANG_DISABLE")
-        .map(|text| text.to_ascii_lowercase())
-        .as_deref()
-    {
-        None | Some("0" | "false" | "no" | "off" | "n") => Ok(false),
-        Some("1" | "true" | "yes" | "on" | "y") => Ok(true),
-        Some(other) => Err(Error::invalid(format!(
-            "UNHANG_DISABLE is {other:?}; give 1 or 0"
-        ))),
-    }
+    is_on("UNHANG_DISABLE")
 }
 
 impl Settings {

@@ -37,6 +37,8 @@ pub enum Output {
     Abort,
     /// The process would be ended now, but for its signal.
     ReportSpared,
+    /// The trainer never noticed the failure: run `on_failure` on another thread.
+    SaveForTrainer,
     /// The trainer never noticed the failure: end the process.
     GraceOver,
     /// End the process, or say that it is late.
@@ -57,6 +59,8 @@ pub struct View {
     pub held_elsewhere: Option<Duration>,
     /// Whether an `on_failure` hook has yet to run.
     pub has_save_to_make: bool,
+    /// Whether one that another thread may run has yet to, or is running there.
+    pub has_stuck_save: bool,
     /// Until when this rank is not ended, as it may be saving after a signal.
     pub spared_until: Option<Deadline>,
 }
@@ -88,6 +92,7 @@ struct Failing {
     explanation_wait: Duration,
     spared_until: Deadline,
     was_spared: bool,
+    saves_for_trainer: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -220,9 +225,14 @@ impl Machine {
                     .saturating_add(limits.deadline),
             ),
         };
-        view.held_here
+        // Asked for from the start, as the others would go in the moment that the grace ends.
+        let stuck_save = failing
+            .may_save_for_trainer(view, now)
+            .then_some(limits.protect);
+        (failing.held_here(view, limits))
             .filter(|_| failing.here.is_on)
             .max(chance_to_save)
+            .max(stuck_save)
     }
 
     /// When the process must be gone, if nothing else happens.
@@ -296,6 +306,7 @@ impl Failing {
             explanation_wait: Duration::ZERO,
             spared_until: Deadline::Now,
             was_spared: false,
+            saves_for_trainer: false,
         }
     }
 
@@ -315,7 +326,14 @@ impl Failing {
             Input::Unwound => Trainer::Unwound,
             _ => Trainer::Elsewhere,
         });
-        self.here.update(self.since, view.held_here, now);
+        self.here
+            .update(self.since, self.held_here(view, limits), now);
+        if self.may_save_for_trainer(view, now) && self.chance_end(limits) <= Deadline::At(now) {
+            self.saves_for_trainer = true;
+            self.here
+                .update(self.since, self.held_here(view, limits), now);
+            outputs.push(Output::SaveForTrainer);
+        }
         self.elsewhere.update(self.since, view.held_elsewhere, now);
 
         self.explanation_wait = view.explanation_wait;
@@ -363,6 +381,19 @@ impl Failing {
             }
             None => {}
         }
+    }
+
+    /// A rank that got a signal may be saving already.
+    fn may_save_for_trainer(&self, view: &View, now: Instant) -> bool {
+        view.has_stuck_save
+            && self.noticed.is_none()
+            && !(self.saves_for_trainer || self.expired)
+            && view.spared_until <= Some(Deadline::At(now))
+    }
+
+    fn held_here(&self, view: &View, limits: &Limits) -> Option<Duration> {
+        let is_saving = self.saves_for_trainer && view.has_stuck_save;
+        view.held_here.max(is_saving.then_some(limits.protect))
     }
 
     /// When to stop waiting for the others to print. A cause that settles late still gets a moment.

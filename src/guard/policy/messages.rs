@@ -22,6 +22,10 @@ pub struct Readings {
     pub is_written: bool,
     /// Whether an `on_failure` hook has yet to run.
     pub has_save_to_make: bool,
+    /// Whether one that another thread may run has yet to, or is running there.
+    pub has_stuck_save: bool,
+    /// Whether the exit waits for a pool's jobs, which has words of its own.
+    pub exit_waits_for_jobs: bool,
     /// Whether a dump hook has yet to run, or is running.
     pub has_dump_to_write: bool,
     pub term_is_waiting: bool,
@@ -75,6 +79,12 @@ pub enum Event {
     StepsDiverted(u64),
     /// A signal of this name has come that tells a program to end, and the program handles it.
     Signalled(String),
+    /// Another rank has failed at start-up, and this one is to end of it.
+    FailedAtStartup(Cause),
+    /// The launcher, which this describes, has ended.
+    Orphaned(String),
+    /// The script has ended well. Its threads and exit handlers have yet to.
+    ScriptEnded,
     /// The last open guard was left normally.
     Finish,
     /// An error of this rank's has reached a guard.
@@ -98,6 +108,10 @@ pub enum Action {
     WriteReport(Cause),
     PrintStacks,
     CancelReadAhead(String),
+    /// Run `on_failure` on another thread than the trainer's.
+    SaveForTrainer,
+    /// Say what has kept this process alive for this long since its script ended.
+    ReportExiting(Duration),
     /// Run the dump hooks.
     Dump,
     /// Look at the engine. Listing its groups may be slow, so that is done only on request.

@@ -5,6 +5,7 @@
 
 mod announcer;
 mod context;
+mod exiting;
 mod findings;
 mod losses;
 pub(super) mod machine;
@@ -12,6 +13,7 @@ pub(super) mod machine;
 mod machine_properties;
 mod messages;
 mod monitoring;
+mod orphans;
 mod preemption;
 #[cfg(test)]
 mod scenarios;

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::context::Context;
+use super::exiting::Exiting;
 use super::findings::Findings;
 use super::messages::{Action, Diagnosis, Readings};
 use super::stall::{Activity, Surveys};
@@ -35,6 +36,7 @@ pub struct Monitoring {
     due: Deadline,
     surveys: Surveys,
     findings: Findings,
+    pub exiting: Exiting,
     has_advanced: bool,
     /// The agreed stop step, while this rank has not reached it.
     stop_ahead: Option<u64>,
@@ -52,6 +54,7 @@ impl Monitoring {
             due: Deadline::Never,
             surveys: Surveys::default(),
             findings: Findings::default(),
+            exiting: Exiting::default(),
             has_advanced: false,
             stop_ahead: None,
         }
@@ -163,6 +166,7 @@ impl Monitoring {
             self.check_unreachable(rank, host, context);
         }
         self.follow_progress(context);
+        let exit_report = self.exiting.check(self.last_advance(), context);
         self.check_stall(context);
         let next_look = self.findings.check(self.activity.longest_pause(), context);
         self.call_roll(context);
@@ -171,7 +175,8 @@ impl Monitoring {
         let next = Deadline::At(self.last_probe)
             .plus(period)
             .min(self.next_survey(context))
-            .min(next_look);
+            .min(next_look)
+            .min(exit_report);
         self.due = next
             .min(self.roll_call.unwrap_or(Deadline::Never))
             .max(Deadline::At(now));
@@ -240,6 +245,9 @@ impl Monitoring {
         }
         if self.activity.idle_since().is_none() {
             limits.stall_timeout = Duration::MAX;
+        }
+        if self.exiting.is_on() {
+            (limits.stall_report, limits.stall_timeout) = (Duration::MAX, Duration::MAX);
         }
         limits
     }

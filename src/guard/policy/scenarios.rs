@@ -86,6 +86,8 @@ impl Cluster {
             has_lifeline: true,
             is_written: true,
             has_save_to_make: false,
+            has_stuck_save: false,
+            exit_waits_for_jobs: false,
             has_dump_to_write: false,
             term_is_waiting: false,
             interrupt_is_waiting: false,

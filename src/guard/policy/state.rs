@@ -10,6 +10,7 @@ use super::losses::{self, Carry};
 use super::machine::{Input, Machine, Output, View};
 use super::messages::{Action, Controls, Event, Readings};
 use super::monitoring::Monitoring;
+use super::orphans;
 use super::preemption::{Preemption, Ruling};
 use super::sections::{Needs, Sections};
 use super::signalling::{Reprieve, SignalHold};
@@ -135,6 +136,11 @@ impl Policy {
             replicas: &mut self.replicas,
             actions: &mut actions,
         };
+        if let Event::Orphaned(launcher) = &event
+            && self.parts.machine.is_running()
+        {
+            orphans::report(launcher, self.rank.local_rank, context);
+        }
         let input = self.parts.take(event, context);
         self.parts.settle(input, context);
         actions
@@ -270,6 +276,10 @@ impl Policy {
         self.parts.machine.is_failing()
     }
 
+    pub fn is_exiting(&self) -> bool {
+        self.is_running() && self.parts.monitoring.exiting.is_on()
+    }
+
     pub fn is_over(&self) -> bool {
         self.parts.machine.is_over()
     }
@@ -388,6 +398,8 @@ impl Parts {
                 });
                 context.post(Fact::Departures(departures.collect()));
             }
+            Event::FailedAtStartup(cause) if is_running => context.post(Fact::Cause(cause)),
+            Event::ScriptEnded => self.monitoring.exiting.begin(context.readings.now),
             Event::OpenSection(id, section) => self.sections.open(id, section),
             Event::CloseSection(id) => self.sections.close(id),
             Event::LeaveSections(thread) => self.sections.close_those_of(thread),
@@ -507,6 +519,7 @@ impl Parts {
                 .max(dump),
             held_elsewhere: held_elsewhere.filter(|_| is_linked),
             has_save_to_make: context.readings.has_save_to_make,
+            has_stuck_save: context.readings.has_stuck_save,
             spared_until: self.reprieve.until(),
         }
     }
@@ -572,6 +585,10 @@ impl Parts {
             Output::CancelReadAhead => {
                 let reason = context.replica().cause().map(Cause::summary);
                 context.actions.extend(reason.map(Action::CancelReadAhead));
+            }
+            Output::SaveForTrainer => {
+                context.say(format!("rank {me} has not noticed the failure, so its on_failure runs on another thread"));
+                context.actions.push(Action::SaveForTrainer);
             }
             Output::Abort => self.may_abort = true,
             Output::ReportSpared => {

@@ -177,7 +177,7 @@ impl Cause {
             }
             CauseKind::Lost => format!("rank {rank} on {host} was lost: {message}"),
             CauseKind::Unreachable => format!("rank {rank} on {host} is unreachable: {message}"),
-            CauseKind::Stall | CauseKind::Uneven => message.clone(),
+            CauseKind::Stall | CauseKind::Uneven | CauseKind::Orphaned => message.clone(),
             CauseKind::Mismatch => format!("mismatch: {message}"),
             CauseKind::Deadlock => format!("deadlock: {message}"),
         };

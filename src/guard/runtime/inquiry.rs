@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use super::executor::Executor;
 use super::member::Sampler;
-use crate::diagnose::{Kind, Phase, Progress};
+use crate::diagnose::{Item, Kind, Life, Phase, Progress};
 use crate::guard::policy::{Diagnosis, Policy, Readings};
 use crate::lifeline::CauseKind;
-use crate::status::{self, Identity, Roster, Standing, Wanted};
+use crate::status::{self, Identity, Roster, Standing, Wanted, processes};
+use crate::text::in_seconds;
+
+const CHILDREN_SHOWN: usize = 4;
 
 pub fn identity(policy: &Policy, launch: u32, run: Option<u64>) -> Identity {
     Identity {
@@ -38,7 +41,35 @@ pub fn can_probe() -> bool {
     crate::inspect::sleeper_in_loader().is_none()
 }
 
-pub fn standing(policy: &Policy, readings: &Readings) -> Standing {
+fn exiting() -> Life {
+    let children = processes::children(std::process::id()).into_iter();
+    let children = children.filter(|&pid| processes::birth(pid).is_some());
+    let named = children.map(|pid| format!("process {pid} ({})", processes::name(pid)));
+    Life::Exiting {
+        children: named.take(CHILDREN_SHOWN).collect(),
+    }
+}
+
+/// Gives the function that says what keeps this process alive. That may take seconds.
+pub fn exit_report(
+    policy: &Policy,
+    readings: &Readings,
+    after: Duration,
+) -> impl FnOnce() -> String + use<> {
+    let (rank, progress) = (
+        policy.rank().clone(),
+        standing(policy, readings, None).progress,
+    );
+    move || {
+        let known = vec![Item::Progress(progress), Item::Life(exiting())];
+        let report = status::of_this_rank(&rank, known).to_text(false);
+        let (rank, after) = (rank.rank, in_seconds(after));
+        format!("the script of rank {rank} ended {after} ago, and its process has not: {report}")
+    }
+}
+
+/// `startup` is where this rank stands at start-up, while that lasts.
+pub fn standing(policy: &Policy, readings: &Readings, startup: Option<&Life>) -> Standing {
     let (here, replica) = (policy.position(readings), policy.replica());
     let phase = match replica.cause() {
         Some(cause) => Phase::Failed(cause.rank, cause.summary()),
@@ -57,6 +88,7 @@ pub fn standing(policy: &Policy, readings: &Readings) -> Standing {
             phase,
         },
         idle: Duration::from_millis(here.idle_ms),
+        life: (policy.is_exiting().then(exiting)).or_else(|| startup.cloned()),
         roster: readings.has_lifeline.then(|| Roster {
             joined: replica.joined().clone(),
             finished,

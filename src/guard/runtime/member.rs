@@ -87,6 +87,11 @@ impl Member {
         self.hooks.lock().iter().any(|(other, _)| *other == kind)
     }
 
+    /// Whether it has an `on_failure` that another thread may run.
+    pub fn has_stuck_save(&self) -> bool {
+        self.settings().is_some_and(|it| it.limits.save_when_stuck) && self.has(HookKind::OnFailure)
+    }
+
     pub fn take(&self, kind: HookKind) -> Vec<Hook> {
         let mut hooks = self.hooks.lock();
         hooks

@@ -3,9 +3,9 @@
 //! Nothing here blocks, or runs or drops the user's code.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use super::connection::{Connection, Meeting};
 use super::executor::Executor;
@@ -14,17 +14,20 @@ use super::member::{Member, Sampler};
 use super::output::Output;
 use super::steps::STEPS;
 use super::watchdog::Watchdog;
+use crate::diagnose::Life;
 use crate::guard::config::{self, HookKind, Settings};
 use crate::guard::policy::{Action, Event, History, LAST_WORDS, Policy, Readings};
 use crate::guard::report::cause::EXIT_FAILED;
 use crate::guard::report::documents;
-use crate::lifeline::{Lifeline, NetworkOptions, RankSet};
+use crate::lifeline::{Lifeline, NetworkOptions, Position, RankSet};
+use crate::os::fork::PerProcess;
 use crate::os::poll::Poll;
 use crate::os::signals::{self, SIGINT, SIGTERM};
 use crate::os::{process, wakeup};
 use crate::rank::Rank;
 use crate::status::{Identity, Responder};
-use crate::{Deadline, Error, Result, Status, calls, registry, text};
+use crate::sync::plain::lock;
+use crate::{Deadline, Error, Result, Status, calls, launcher, registry, text};
 
 pub struct State {
     policy: Policy,
@@ -32,10 +35,14 @@ pub struct State {
     connection: Connection,
     responder: Responder,
     launch: u32,
+    born: Instant,
+    /// Where this rank stands at start-up, for `unhang status`.
+    pub startup: Option<Life>,
     watchdog: Watchdog,
     output: Output,
     canceller: Executor,
     dumper: Executor,
+    saver: Executor,
     prober: Executor,
     examiner: Executor,
     /// What those two have found.
@@ -47,7 +54,10 @@ pub struct State {
     is_exiting: bool,
 }
 
-fn now_us() -> u64 {
+/// It outlasts a guard, so its end is told once. Only the first guard can be sure to find it.
+static LAUNCHER: PerProcess<OnceLock<Mutex<Option<launcher::Watch>>>> = PerProcess::new();
+
+pub fn now_us() -> u64 {
     let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH);
     since_1970.map_or(0, |since| since.as_micros() as u64)
 }
@@ -58,9 +68,12 @@ impl State {
         let (rank, now) = (settings.rank.clone(), Instant::now());
         let policy = Policy::new(settings.limits, rank, host, main_thread, history, now);
         let launch = Identity::launch();
+        LAUNCHER.get().get_or_init(|| launcher::Watch::new().into());
         Ok(Self {
             responder: Responder::new(inquiry::identity(&policy, launch, None), wakeup::wake),
             launch,
+            born: now,
+            startup: None,
             policy,
             members: Vec::new(),
             connection: Connection::new(),
@@ -68,6 +81,7 @@ impl State {
             output,
             canceller: Executor::new("unhang-cancel"),
             dumper: Executor::new("unhang-dump"),
+            saver: Executor::new("unhang-save"),
             prober: Executor::new("unhang-probe"),
             examiner: Executor::new("unhang-examine"),
             results: channel(),
@@ -85,6 +99,24 @@ impl State {
     /// The outermost first.
     pub fn members(&self) -> &[Arc<Member>] {
         &self.members
+    }
+
+    pub fn launch(&self) -> u32 {
+        self.launch
+    }
+
+    /// How long ago the outermost guard was entered.
+    pub fn age(&self) -> Duration {
+        self.born.elapsed()
+    }
+
+    pub fn position(&self) -> Position {
+        self.policy.position(&self.readings())
+    }
+
+    /// Whether `on_failure` runs on a thread of the library's.
+    pub fn saves_for_trainer(&self) -> bool {
+        !self.saver.is_idle()
     }
 
     pub fn has_lifeline(&self) -> bool {
@@ -158,6 +190,9 @@ impl State {
                 .members
                 .iter()
                 .any(|member| member.has(HookKind::OnFailure)),
+            has_stuck_save: self.members.iter().any(|member| member.has_stuck_save())
+                || self.saves_for_trainer(),
+            exit_waits_for_jobs: registry::exit::is_waiting_for_jobs(),
             has_dump_to_write: self.members.iter().any(|member| member.has(HookKind::Dump))
                 || !self.dumper.is_idle(),
             term_is_waiting: signals::is_waiting(SIGTERM),
@@ -255,6 +290,21 @@ impl State {
                     }
                 });
             }
+            Action::SaveForTrainer => {
+                let (members, output) = (self.members.clone(), self.output.clone());
+                self.saver.push(move || {
+                    for member in members.iter().rev().filter(|it| it.has_stuck_save()) {
+                        let _ = member.run(HookKind::OnFailure, |why, _| {
+                            output.say(None, &format!("on_failure failed: {why}"))
+                        });
+                    }
+                });
+            }
+            Action::ReportExiting(after) => {
+                let report = inquiry::exit_report(&self.policy, &self.readings(), after);
+                let output = self.output.clone();
+                self.examiner.push(move || output.say(None, &report()));
+            }
             Action::LookUp(ranks) => self.connection.look_up(ranks),
             Action::StartSurvey(number) => self
                 .connection
@@ -286,7 +336,7 @@ impl State {
         let (news, health) = self.connection.advance(poll, self.policy.replicas());
         for news in news {
             let (policy, readings) = (&self.policy, self.readings());
-            let standing = || inquiry::standing(policy, &readings);
+            let standing = || inquiry::standing(policy, &readings, self.startup.as_ref());
             if let Some(news) = self.responder.take(news, standing) {
                 self.send(Event::News(news));
             }
@@ -300,6 +350,10 @@ impl State {
             if self.policy.is_running() || !matches!(result, Event::Sampled(..)) {
                 self.send(result);
             }
+        }
+        let watch = LAUNCHER.get().get();
+        if let Some(ended) = watch.and_then(|watch| lock(watch).take_if(|it| it.has_ended())) {
+            self.send(Event::Orphaned(ended.describe()));
         }
         let now = Instant::now();
         self.send(Event::Check(self.connection.unreachable()));
@@ -316,7 +370,7 @@ impl State {
         let lifeline = self.connection.lifeline();
         let run = lifeline.as_ref().and_then(|lifeline| lifeline.run());
         let identity = inquiry::identity(policy, self.launch, run);
-        let standing = || inquiry::standing(policy, &readings);
+        let standing = || inquiry::standing(policy, &readings, self.startup.as_ref());
         let probe = inquiry::probe(policy, &readings, sampler, &self.prober);
         let is_asked = (self.responder).advance(poll, identity, lifeline, standing, probe);
         if is_asked && inquiry::can_probe() {
@@ -486,6 +540,7 @@ impl State {
             &self.examiner,
             &self.canceller,
             &self.dumper,
+            &self.saver,
         ]
         .map(Clone::clone);
         let executors = [&self.output.executors()[..], &own].concat();

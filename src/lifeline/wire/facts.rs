@@ -29,6 +29,8 @@ pub enum CauseKind {
     Mismatch = 8,
     /// Ranks wait for each other in a cycle.
     Deadlock = 9,
+    /// A rank's launcher has ended, and the job was to end with it.
+    Orphaned = 10,
 }
 
 /// The failure that ended the job. The least one wins, so the order of the fields matters.

@@ -192,6 +192,7 @@ fn samples() -> Vec<(String, Frame)> {
         Teardown,
         Mismatch,
         Deadlock,
+        Orphaned,
     ];
     samples.extend(kinds.map(|kind| {
         (

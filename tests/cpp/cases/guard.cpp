@@ -28,12 +28,11 @@ struct Hanger {
 
 // Two ranks that meet in files, through the callbacks. Rank 1 fails once rank 0 is ready.
 template <class Body>
-int beside_a_failing_rank(Body body) {
+int beside_a_failing_rank(Body body, unhang::GuardOptions options = {}) {
   const std::string folder = std::getenv("CARDS");
   const bool is_child = fork() == 0;
-  unhang::GuardOptions options;
   options.rank = unhang::Rank{is_child ? 1 : 0, 2};
-  options.grace = 20s;
+  if (is_child || !options.grace) options.grace = 20s;
   options.rendezvous = {[=](const std::string& card) {
                           std::ofstream(folder + (is_child ? "/1" : "/0")) << card << '\n';
                         },
@@ -253,6 +252,15 @@ SCENARIO(peer_fails_during_a_wait) {
     announce();
     expect_peer_failed([&] { starved.next(); });
   });
+}
+
+SCENARIO(peer_fails_while_this_rank_is_stuck) {
+  unhang::GuardOptions options;
+  options.grace = 100ms;
+  options.save_when_stuck = true;
+  options.on_failure = [] { say(gettid() == getpid() ? "on the trainer" : "on another thread"); };
+  return beside_a_failing_rank([](unhang::Guard&, auto announce) { announce(), block_for_ever(); },
+                               options);
 }
 
 SCENARIO(peer_failure_is_uncaught) {

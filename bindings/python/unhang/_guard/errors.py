@@ -56,8 +56,16 @@ def message(error: BaseException) -> str:
     """What the other ranks hear. A group's own text says only that there were errors."""
     leaves = _leaves(error)
     if leaves[0] is error:
-        return describe(error)
+        return describe(error) + _complaint(error)
     return f"{'; '.join(dict.fromkeys(map(describe, leaves)))} (in {describe(error)})"
+
+
+def _complaint(error: BaseException) -> str:
+    """argparse prints what is wrong, and raises only its exit status."""
+    for frame, _ in traceback.walk_tb(error.__traceback__ if type(error) is SystemExit else None):
+        if frame.f_globals.get("__name__") == "argparse" and frame.f_code.co_name == "error":
+            return f" ({frame.f_locals.get('message')})"
+    return ""
 
 
 def from_engine(error: BaseException) -> bool:

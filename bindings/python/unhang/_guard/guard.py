@@ -91,6 +91,8 @@ class Guard(_native.GuardBase):
         interface: The network interface for the lifeline.
         ports: The ports that it may listen on, such as "20000-20100".
         report: A file for a JSON report of the failure.
+        save_when_stuck: Runs `on_failure` on another thread if this rank has not noticed a failure
+            within its grace, as in a collective. It must then use neither the group nor a busy GPU.
     """
 
     __module__ = "unhang"
@@ -127,6 +129,7 @@ class Guard(_native.GuardBase):
         interface: str | None = None,
         ports: str | int | range | None = None,
         report: Path | None = None,
+        save_when_stuck: bool = False,
     ) -> None:
         limits = {
             "grace": grace,
@@ -166,6 +169,7 @@ class Guard(_native.GuardBase):
             options.deadline_action(on_deadline),
             self._interactive,
             self._connect_later,
+            options.switch("save_when_stuck", save_when_stuck),
         )
         self._disabled = _native.guard_disabled()
         self._muted_interrupt = signal.SIGINT in signals and not self._disabled

@@ -58,6 +58,12 @@ def hook(name: str, function: Hook | None) -> Hook | None:
     return function
 
 
+def switch(name: str, value: bool | None) -> bool:
+    if value is not None and not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def deadline_action(word: str | None) -> int:
     if word is None or isinstance(word, DefaultWord):
         return 0

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import sys
+from collections.abc import Callable
 
 from unhang import _native
 from unhang._errors import Error
 from unhang._guard.guard import watched
-from unhang._run import script, session
+from unhang._run import script, session, startup
 
 USAGE = """\
 usage: unhang run SCRIPT [ARGS...]
@@ -24,7 +27,7 @@ def main(argv: list[str]) -> int:
         print(USAGE)
         return 0
     try:
-        run = script.parse(argv)
+        run = _parse(argv)
         if not _native.guard_disabled():
             session.start()
     except script.UsageError as error:
@@ -33,5 +36,26 @@ def main(argv: list[str]) -> int:
     except (OSError, ValueError, Error) as error:
         print(f"unhang run: {error}", file=sys.stderr)
         return 2
-    watched(run)
+    try:
+        watched(run)
+    except BaseException as error:
+        startup.script_ended(error)
+        raise
+    startup.script_ended(None)
     return 0
+
+
+def _parse(argv: list[str]) -> Callable[[], None]:
+    """A script that one host lacks is a failure that the other ranks must hear of."""
+    try:
+        return script.parse(argv)
+    except OSError as error:
+        if not os.environ.get("MASTER_ADDR") or _native.guard_disabled():
+            raise
+        return functools.partial(_exit_for, error)
+
+
+def _exit_for(error: OSError) -> None:
+    status = SystemExit(2)
+    status.__context__ = error
+    raise status

@@ -8,6 +8,7 @@ It then sees no group, as it expects. If it goes on, making the next group waits
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -18,6 +19,7 @@ from unhang._guard import errors, marks
 from unhang._patches import async_saves, table
 from unhang._patches.apply import original, wrap
 from unhang._patches.saves import Function
+from unhang._run import startup
 
 PATIENCE_SECONDS = 0.5
 
@@ -91,11 +93,14 @@ def follow(on_group: Callable[[], None]) -> None:
 
 
 def _announcing(on_group: Callable[[], None], init: Function) -> Function:
+    names = list(inspect.signature(init).parameters)
+
     @functools.wraps(init)
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         wait_for_destroy()
-        result = init(*args, **kwargs)
-        on_group()
+        with startup.waiting(dict(zip(names, args, strict=False)) | kwargs):
+            result = init(*args, **kwargs)
+            on_group()
         return result
 
     return init_process_group

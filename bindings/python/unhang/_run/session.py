@@ -20,7 +20,7 @@ from unhang._guard.options import UNKNOWN, Rendezvous
 from unhang._patches import async_saves, checkpoints, saves, sends, table, waits
 from unhang._patches.apply import wrap
 from unhang._patches.saves import Function
-from unhang._run import children, departures, groups, jax, mpi4py
+from unhang._run import children, departures, groups, jax, mpi4py, startup
 
 
 class _RunGuard(_guard.Guard):
@@ -152,6 +152,7 @@ def _telling_the_guard(set_handler: Function) -> Function:
 
 def end() -> None:
     """After the script's threads and atexit handlers."""
+    startup.wait_until_told()
     if children.is_watched:
         _guard.finish_all()
     if (status := errors.failed_status()) is None:

@@ -1,0 +1,105 @@
+//! The process that started this rank: which it is, whether it is still there, and whether it gives
+//! the job up when this process fails.
+//!
+//! It is the nearest ancestor that lacks the rank's variable, so wrappers in between do not count.
+
+use std::time::{Duration, Instant};
+
+use crate::status::processes;
+use crate::{env, text};
+
+/// A launcher that never starts a single rank again.
+struct Kind {
+    /// It sets this for its ranks, and does not have it itself.
+    mark: &'static str,
+    size: &'static str,
+    /// The same on all ranks of one run.
+    job: &'static [&'static str],
+}
+
+const fn kind(mark: &'static str, size: &'static str, job: &'static [&'static str]) -> Kind {
+    Kind { mark, size, job }
+}
+
+/// Inner launchers come first: torchrun under srun inherits srun's variables.
+#[rustfmt::skip]
+const KINDS: [Kind; 6] = [
+    kind("TORCHELASTIC_RESTART_COUNT", "WORLD_SIZE", &["TORCHELASTIC_RUN_ID"]),
+    kind("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", &["PMIX_NAMESPACE"]),
+    kind("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", &[]),
+    kind("PMI_RANK", "PMI_SIZE", &[]),
+    kind("PALS_RANKID", "PALS_WORLD_SIZE", &["PALS_APID"]),
+    kind("SLURM_PROCID", "SLURM_NTASKS", &["SLURM_JOB_ID", "SLURM_STEP_ID"]),
+];
+/// What any other launcher sets.
+const OTHER_MARKS: [&str; 2] = ["RANK", "LOCAL_RANK"];
+/// A shell that starts ranks in the background may well end before they do.
+const SHELLS: [&str; 9] = [
+    "sh", "bash", "dash", "ash", "zsh", "ksh", "csh", "tcsh", "fish",
+];
+const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
+
+fn is_set(name: &str) -> bool {
+    env::variable(name).is_some()
+}
+
+fn innermost() -> Option<&'static Kind> {
+    KINDS.iter().find(|kind| is_set(kind.mark))
+}
+
+/// The launcher that has started all of these ranks, and no others.
+fn of_job(world_size: u32) -> Option<&'static Kind> {
+    innermost().filter(|kind| env::variable(kind.size) == Some(world_size.to_string()))
+}
+
+/// What tells this run from others, as far as the launcher says.
+pub fn job_id(world_size: u32) -> Vec<String> {
+    let names = of_job(world_size).map_or(&[][..], |kind| kind.job);
+    names.iter().copied().filter_map(env::variable).collect()
+}
+
+/// Whether nobody starts this rank again once this process has failed. A wrapper script might.
+pub fn never_restarts_a_rank(world_size: u32) -> bool {
+    let parent = std::os::unix::process::parent_id();
+    of_job(world_size).is_some_and(|kind| !processes::has_variable(parent, kind.mark))
+}
+
+/// Looks out for the launcher's end.
+pub struct Watch {
+    pid: u32,
+    birth: u64,
+    name: String,
+    looked: Instant,
+}
+
+impl Watch {
+    /// `None` if no launcher is seen. It reads variables, so call it on the program's thread.
+    pub fn new() -> Option<Self> {
+        let other = || OTHER_MARKS.into_iter().find(|name| is_set(name));
+        let mark = innermost().map(|kind| kind.mark).or_else(other)?;
+        let mut ancestors = processes::lineage(std::process::id()).skip(1);
+        let pid = ancestors.find(|&pid| !processes::has_variable(pid, mark))?;
+        let watch = Self {
+            pid,
+            birth: processes::birth(pid)?,
+            name: processes::name(pid),
+            looked: Instant::now(),
+        };
+        let program = processes::program(pid).unwrap_or_else(|| watch.name.clone());
+        (!SHELLS.contains(&program.as_str())).then_some(watch)
+    }
+
+    /// It looks only now and then, so it can be called often.
+    pub fn has_ended(&mut self) -> bool {
+        if self.looked.elapsed() < BETWEEN_LOOKS {
+            return false;
+        }
+        self.looked = Instant::now();
+        processes::has_ended(self.pid, self.birth)
+    }
+
+    /// Such as "process 7 (mpirun)".
+    pub fn describe(&self) -> String {
+        format!("process {} ({})", self.pid, text::one_line(&self.name))
+    }
+}
