@@ -21,8 +21,8 @@ SIDE_BY_SIDE := --no-print-directory --jobs=3 --output-sync=target
 WITH_TORCH := tests/torch tests/python/cuda tests/cpp/test_cuda_feed.py tests/project/test_samples.py
 WITHOUT_TORCH := -m 'not tooling' $(addprefix --ignore=,$(WITH_TORCH))
 
-.PHONY: test check lint format header demo demo-torch bench soak fuzz dist gpu interfaces clean
-.PHONY: test-native test-torch test-python test-rust test-models wheel packages environment tools
+.PHONY: test check lint lint-sources format header demo demo-hang demo-torch bench soak fuzz dist gpu interfaces clean
+.PHONY: test-quick test-native test-torch test-python test-rust test-models wheel packages environment tools
 .PHONY: test-other-pythons test-frameworks test-slurm test-aarch64 test-tooling
 
 # More parts at a time than two cores can run, the longest first, as many tests wait.
@@ -32,14 +32,34 @@ test:
 	@$(MAKE) $(SIDE_BY_SIDE) $(addprefix --assume-old=,wheel packages environment tools) \
 	  test-native test-torch test-python lint test-models
 
+# The quick tests of each layer, with no torch, no MPI and no wheel.
+QUICK := tests/c/guard/test_one_rank_fails.py tests/c/guard/test_one_process.py \
+  $(addprefix tests/python/test_,guard_one_process.py queue.py pool.py layering.py) \
+  tests/project/test_rust_imports.py
+
+check: packages
+	@$(MAKE) $(SIDE_BY_SIDE) --assume-old=packages lint-sources test-quick
+
+test-quick:
+	timeout 300 cargo test --locked --quiet --test rust
+	scripts/develop.sh >/dev/null
+	PYTHONPATH=$(CURDIR)/build/python $(MAIN)/python $(PYTEST) $(QUICK)
+
 demo:
 	@scripts/setup.sh cmake mpi
 	@$(PYTHON) scripts/demo.py "$$TEXT"
 
+demo-hang: environment
+	$(MAIN)/python scripts/demo_hang.py
+
 demo-torch: environment
 	$(MAIN)/python scripts/demo_torch.py
 
-lint: build/tools/bin/cbindgen environment
+lint: lint-sources build/tools/bin/cbindgen
+	scripts/header.sh build/include
+	@diff -ru include build/include || { echo "the header has drifted: run make header"; exit 1; }
+
+lint-sources: packages
 	cargo fmt --check
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --all-targets -- -D warnings
@@ -47,10 +67,8 @@ lint: build/tools/bin/cbindgen environment
 	$(MAIN)/ruff format --check
 	$(MAIN)/mypy
 	@$(MAIN)/clang-format --dry-run --Werror $(SOURCES)
-	scripts/header.sh build/include
-	@diff -ru include build/include || { echo "the header has drifted: run make header"; exit 1; }
 
-format: environment
+format: packages
 	cargo fmt
 	cargo fmt --manifest-path fuzz/Cargo.toml
 	$(MAIN)/ruff check --fix-only --quiet
@@ -112,6 +130,7 @@ test-other-pythons: wheel
 test-frameworks: tools
 	scripts/environment.sh frameworks
 	build/env/frameworks/bin/python $(PYTEST) tests/frameworks
+	build/env/frameworks/bin/python $(PYTEST) tests/torch -m every_torch
 
 test-slurm: environment
 	scripts/setup.sh iproute slurmctld
@@ -125,8 +144,9 @@ bench: wheel
 	scripts/environment.sh bench free-threaded
 	build/env/bench/bin/python benches/run.py $(ONLY)
 
-soak: environment
+soak: environment tools
 	$(MAIN)/python tests/project/soak/soak.py --seed $(SEED)
+	$(MAIN)/python tests/project/soak/soak_engines.py --seed $(SEED)
 	TEST_SEEDS=150 cargo test --locked --lib lifeline::simulator -- --include-ignored
 
 fuzz:
