@@ -167,11 +167,10 @@ pub unsafe extern "C" fn unhang_producer_set_capacity(
     producer: *mut unhang_producer,
     capacity: usize,
 ) -> unhang_status {
-    // SAFETY: the caller's pointer is NULL or valid.
     call(|| {
-        unsafe { handle(producer, "producer") }?
-            .0
-            .set_capacity(capacity)
+        // SAFETY: the caller's pointer is NULL or valid.
+        let producer = unsafe { handle(producer, "producer") }?;
+        producer.0.set_capacity(capacity)
     })
 }
 
