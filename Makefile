@@ -107,7 +107,7 @@ environment: wheel packages
 
 tools: wheel
 	scripts/setup.sh pkg-config openmpi mpich go tbb moodycamel gloo
-	-scripts/setup.sh iproute
+	-scripts/setup.sh iproute gfortran
 
 test-torch: environment tools
 	$(MAIN)/python $(PYTEST) $(WITH_TORCH)
@@ -140,7 +140,7 @@ test-aarch64: packages
 	scripts/aarch64.sh
 
 bench: wheel
-	scripts/setup.sh mpi tbb moodycamel
+	scripts/setup.sh mpi openmpi mpich tbb moodycamel
 	scripts/environment.sh bench free-threaded
 	build/env/bench/bin/python benches/run.py $(ONLY)
 

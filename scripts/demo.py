@@ -67,10 +67,11 @@ def build() -> Path:
 
 
 def launcher(mpirun: str) -> list[str]:
-    """Open MPI has to be told that root, and more ranks than cores, are meant."""
+    """Open MPI has to be told that root, and more ranks than cores, are meant. It is kept quiet, as
+    4.1.4 sometimes garbles its notice of an MPI_Abort into an ORTE_ERROR_LOG line."""
     banner = subprocess.run([mpirun, "--version"], capture_output=True, text=True, check=False)
     if re.search("Open ?(MPI|RTE)", banner.stdout + banner.stderr):
-        return [mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        return [mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--quiet"]
     return [mpirun]
 
 

@@ -20,6 +20,7 @@ tbb|libtbb-dev|tbb-devel
 moodycamel|libconcurrentqueue-dev|
 gloo|libgloo-dev|
 iproute|iproute2|
+gfortran|gfortran|
 slurmctld|slurmctld slurmd slurm-client|
 qemu-aarch64|qemu-user|
 aarch64-linux-gnu-g++|g++-aarch64-linux-gnu|

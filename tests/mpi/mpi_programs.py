@@ -26,7 +26,7 @@ def command():
 def build(mpi, language="c", *flags, source="trainer.c"):
     compiler = find_mpi(mpi).compiler_for(language)
     if language == "f90" and not (shutil.which("gfortran") and compiler.exists()):
-        pytest.skip("Fortran is not installed; run scripts/setup.sh fortran")
+        pytest.skip("Fortran is not installed; run scripts/setup.sh gfortran")
     output = BUILD / "mpi" / re.sub(r"\W+", "-", " ".join([source, mpi, language, *flags]))
     output.parent.mkdir(parents=True, exist_ok=True)
     words = ["-g1", *flags, HERE / source]

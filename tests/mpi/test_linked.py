@@ -24,6 +24,8 @@ def linked(mpi, language, scenario, **env):
     return launch(mpi, build(mpi, language, "-DWITH_GUARD"), scenario, **env)
 
 
+# row: `unhang_mpi_run(MPI_COMM_WORLD, NULL, train, NULL)`
+# row: `unhang::mpi::run(MPI_COMM_WORLD, train)`
 @each_header
 @pytest.mark.parametrize(
     ("scenario", "cause", "status"),
