@@ -11,6 +11,7 @@ fn main() {
         build.includes(["include", "bindings/cpp"]);
         build.file("bindings/mpi/interposer.c").define(abi, "1");
         build.out_dir(format!("{folder}/{abi}")).std("gnu11");
+        build.flag("-fno-plt");
         // Or every tool that sets CC would have the whole crate built again.
         build.emit_rerun_if_env_changed(false);
         build.compile(&format!("unhang_{}", abi.to_lowercase()));

@@ -14,6 +14,7 @@ REFERENCES = (
     "std::atomic",
     "no prefetching",
     "one worker",
+    "MPI alone",
     "DataLoader, no workers",
 )
 
@@ -44,6 +45,7 @@ TARGETS = [
     (r"Status of 1024", [(1000, None)]),
     (r"Sampling's share", [(2, None)]),
     (r"guard.step\(\) as a share", [(1, None)]),
+    (r"Interposer's share of an 8-byte all-reduce,", [(2, None)]),
     (r"Recording as a share", [(1, None)]),
     (r".*GIL held to last exit", [(1.3, None)]),
     (r".* to last exit", [(0.3, None)]),

@@ -23,6 +23,7 @@ BENCHMARKS = {
     "loader": ([], ["--scale", "10", "--ours"]),
     "free_threaded": ([], None),
     "guard": ([], None),
+    "mpi": ([], None),
     "status": ([], None),
     "sampling": ([], None),
     "faults": (["--repeats", "3"], None),

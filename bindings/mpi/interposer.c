@@ -9,6 +9,7 @@
 
 typedef struct {
   void* (*find)(const char* symbol);
+  uint64_t* (*repeats_of)(const unhang_recorder* recorder);
   int (*awaits_mpi)(void);
   int (*connect)(const unhang_mpi_engine* engine, const char* library);
   int (*search)(void);
@@ -77,6 +78,8 @@ static int finalize(void) {
 #define AFTER_START connect_ranks
 #define BEFORE_CALL() \
   if (__builtin_expect(is_searching, 0)) is_searching = core->search()
+#define MAY_REPEAT (!is_searching)
+#define REPEATS_OF core->repeats_of
 #define FINALIZE finalize
 #define WRAPPER(name, parameters, ...) \
   static int unhang_MPI_##name parameters { __VA_ARGS__ }

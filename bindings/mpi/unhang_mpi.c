@@ -11,6 +11,8 @@
   int MPI_##name parameters { __VA_ARGS__ }
 #define AFTER_START()
 #define BEFORE_CALL()
+#define MAY_REPEAT 0
+#define REPEATS_OF(recorder) NULL
 #define FINALIZE PMPI_Finalize
 #define IS_IN_THE_PROGRAM
 #endif
@@ -99,7 +101,19 @@ static void catch_fatal_errors(void) {
 
 /* Communicators */
 
+/* A collective that the same thread may repeat. Any other has the operation 0. */
 typedef struct {
+  MPI_Count count;
+  MPI_Datatype type;
+  int operation, root;
+  uintptr_t thread;
+} Signature;
+
+typedef struct {
+  /* The last collective's. MPI lets only one thread at a time make those on a communicator. */
+  Signature last;
+  /* The recorder's `Repeats`: a count, and a return address. */
+  uint64_t* repeats;
   unhang_recorder* recorder;
   char name[48];
   int rank;
@@ -137,14 +151,16 @@ static Group* new_group(MPI_Comm comm, const char* name, const int32_t* members,
   described.member_count = (size_t)size;
   described.members = members;
   described.rank = group->rank;
-  if (unhang_recorder_new(&described, &group->recorder) == UNHANG_OK) return group;
-  free(group);
-  return NULL;
+  if (unhang_recorder_new(&described, &group->recorder) != UNHANG_OK) {
+    free(group);
+    return NULL;
+  }
+  group->repeats = REPEATS_OF(group->recorder);
+  return group;
 }
 
 /* NULL for a communicator that has no agreed name, such as an intercommunicator. */
-static Group* group_of(MPI_Comm comm) {
-  if (comm == MPI_COMM_WORLD) return world;
+static Group* look_up_group(MPI_Comm comm) {
   if (!world || comm == MPI_COMM_NULL || comm == MPI_COMM_SELF) return NULL;
   void* group = NULL;
   int is_found = 0;
@@ -153,6 +169,10 @@ static Group* group_of(MPI_Comm comm) {
   }
   unhang_recorder_doubt(NULL, UNHANG_DOUBT_INCOMPLETE);
   return NULL;
+}
+
+static inline Group* group_of(MPI_Comm comm) {
+  return comm == MPI_COMM_WORLD ? world : look_up_group(comm);
 }
 
 static int started(int code) {
@@ -283,7 +303,9 @@ static inline Posted post(Call made, int64_t state, const void* return_address) 
   Posted posted = {made.group, 0, made.call.doubts, made.call.operation == UNHANG_OP_RECEIVE};
   made.call.state = state;
   made.call.return_address = return_address;
-  if (made.group) unhang_recorder_add(made.group->recorder, &made.call, &posted.ticket);
+  if (!made.group) return posted;
+  unhang_recorder_add(made.group->recorder, &made.call, &posted.ticket);
+  if (!posted.is_receive && made.call.operation != UNHANG_OP_SEND) made.group->last.operation = 0;
   return posted;
 }
 
@@ -301,6 +323,37 @@ static inline int end(Posted posted, int code) {
   if (code != MPI_SUCCESS) doubt(posted.group, UNHANG_DOUBT_INCOMPLETE);
   mark(&posted, UNHANG_CALL_DONE, 0);
   return code;
+}
+
+#if defined(__has_builtin) && !defined(__clang__)
+#if __has_builtin(__builtin_thread_pointer) && __GNUC__ >= 11
+#define THIS_THREAD ((uintptr_t)__builtin_thread_pointer())
+#endif
+#endif
+#ifndef THIS_THREAD
+#define THIS_THREAD ((uintptr_t)pthread_self())
+#endif
+
+static inline int is_repeat(const Group* group, int operation, int root, MPI_Count count,
+                            MPI_Datatype type) {
+  return group && group->last.operation == operation && group->last.count == count &&
+         group->last.type == type && group->last.root == root && group->last.thread == THIS_THREAD;
+}
+
+__attribute__((cold, noinline)) static int spoil(int code) {
+  unhang_recorder_doubt(NULL, UNHANG_DOUBT_INCOMPLETE);
+  return code;
+}
+
+/* Only a type with a name may be repeated, as the handle of any other may pass to a new type. */
+__attribute__((noinline)) static Posted post_first(MPI_Comm comm, int operation, int root,
+                                                   MPI_Count count, MPI_Datatype type,
+                                                   const void* return_address) {
+  const Call made = sized(comm, operation, root, count, type);
+  const Posted posted = post(made, UNHANG_CALL_BLOCKED, return_address);
+  const Signature signature = {count, type, operation, root, THIS_THREAD};
+  if (MAY_REPEAT && posted.ticket && made.call.datatype[0]) made.group->last = signature;
+  return posted;
 }
 
 /* Requests. MPI gives one handle to all that end at once, and gives a handle out again as soon as a
@@ -400,6 +453,13 @@ extern "C" {
 /* clang-format off */
 #define BARE(...) __VA_ARGS__
 
+#undef HELPER
+#ifdef ONLY_THE_WRAPPERS
+#define HELPER(...)
+#else
+#define HELPER BARE
+#endif
+
 #define BLOCKING(name, parameters, arguments, call) \
   WRAPPER(name, parameters, \
     const Posted posted = POST(call, UNHANG_CALL_BLOCKED); \
@@ -413,6 +473,30 @@ extern "C" {
 #define BOTH(name, immediate, parameters, arguments, call) \
   BLOCKING(name, parameters, arguments, call) \
   IMMEDIATE(immediate, parameters, arguments, call)
+
+#define REPEAT(group, call, address) { \
+    uint64_t* const words = group->repeats; \
+    __atomic_store_n(&words[1], (uintptr_t)address, __ATOMIC_RELAXED); \
+    __atomic_store_n(&words[0], words[0] + 3, __ATOMIC_RELEASE); \
+    const int code = call; \
+    __atomic_store_n(&words[0], words[0] - 1, __ATOMIC_RELEASE); \
+    return __builtin_expect(code == MPI_SUCCESS, 1) ? MPI_SUCCESS : spoil(code); \
+  }
+
+/* A loop of tiny collectives would feel the whole cost of recording each, and even the registers
+ * that a longer function saves. */
+#define OFTEN(name, immediate, parameters, arguments, operation, root, n, t) \
+  HELPER(__attribute__((noinline)) static int slowly_##name(BARE parameters, const void* address) { \
+    const Group* const group = group_of(comm); \
+    if (is_repeat(group, operation, root, n, t)) REPEAT(group, PMPI_##name arguments, address) \
+    const Posted posted = post_first(comm, operation, root, n, t, address); \
+    return end(posted, PMPI_##name arguments); \
+  }) \
+  WRAPPER(name, parameters, \
+    if (__builtin_expect(comm == MPI_COMM_WORLD && is_repeat(world, operation, root, n, t), 1)) \
+      REPEAT(world, PMPI_##name arguments, __builtin_return_address(0)) \
+    return slowly_##name(BARE arguments, __builtin_return_address(0));) \
+  IMMEDIATE(immediate, parameters, arguments, sized(comm, operation, root, n, t))
 
 /* It makes a request whose sends are not seen. */
 #define UNCOUNTED(name, parameters, arguments) \
@@ -445,8 +529,8 @@ extern "C" {
             (s, n, t, to, tag, comm))
 
 #define REDUCTION(name, immediate, N, operation) \
-  BOTH(name, immediate, (const void* s, void* r, N n, MPI_Datatype t, MPI_Op op, MPI_Comm comm), \
-       (s, r, n, t, op, comm), sized(comm, operation, 0, n, t))
+  OFTEN(name, immediate, (const void* s, void* r, N n, MPI_Datatype t, MPI_Op op, MPI_Comm comm), \
+        (s, r, n, t, op, comm), operation, 0, n, t)
 
 #define FROM(N) const void* s, N sn, MPI_Datatype st
 #define INTO(N) void* r, N rn, MPI_Datatype rt
@@ -481,8 +565,8 @@ extern "C" {
   BOTH(Reduce_scatter##C, Ireduce_scatter##C, \
        (const void* s, void* r, const N rn[], MPI_Datatype t, MPI_Op op, MPI_Comm comm), \
        (s, r, rn, t, op, comm), ragged(comm, UNHANG_OP_REDUCE_SCATTER, 0)) \
-  BOTH(Bcast##C, Ibcast##C, (INTO(N), int root, MPI_Comm comm), \
-       (r, rn, rt, root, comm), sized(comm, UNHANG_OP_BROADCAST, root, rn, rt)) \
+  OFTEN(Bcast##C, Ibcast##C, (INTO(N), int root, MPI_Comm comm), \
+        (r, rn, rt, root, comm), UNHANG_OP_BROADCAST, root, rn, rt) \
   BOTH(Gather##C, Igather##C, (FROM(N), INTO(N), int root, MPI_Comm comm), \
        (s, sn, st, r, rn, rt, root, comm), rooted(comm, UNHANG_OP_GATHER, root, rn, rt, sn, st)) \
   BOTH(Scatter##C, Iscatter##C, (FROM(N), INTO(N), int root, MPI_Comm comm), \

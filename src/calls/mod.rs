@@ -14,5 +14,5 @@ mod recorders;
 pub use call::{Call, CallState, Doubt, Doubts, Operation};
 pub use members::Members;
 pub use record::{Group, GroupRecord, Membership, Part, Progress, Record, Records};
-pub use recorder::{Entry, Recorder, Ticket};
+pub use recorder::{Entry, Recorder, Repeats, Ticket};
 pub use recorders::{Registered, blocked_at, check_with, doubt_all, note_thread, recorded, total};

@@ -4,6 +4,7 @@
 //! It is a sequence lock: `version` is odd while a call is being added. Every store inside it is
 //! `Release` and every load of a reader is `Acquire`, so a reader that sees one of them also sees
 //! that the version has moved. A later change to a call is one store to one word, and needs no lock.
+//! So is a repeat of the last collective, which is what a loop of tiny ones makes.
 
 use std::array;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -107,11 +108,36 @@ impl Stored {
     }
 }
 
+/// Blocking collectives that equal the group's last one, have no doubts, and are on the same thread.
+/// `REPEAT` in `bindings/mpi/unhang_mpi.c` writes these two words itself, as a call costs too much.
+#[derive(Default)]
+#[repr(C)]
+pub struct Repeats {
+    /// Twice the number that there have ever been, plus 1 while the rank is in the latest.
+    count: AtomicU64,
+    address: AtomicU64,
+}
+
+#[cfg(test)]
+impl Repeats {
+    pub fn enter(&self, address: u64) {
+        self.address.store(address, Relaxed);
+        self.count.store(self.count.load(Relaxed) + 3, Release);
+    }
+
+    pub fn leave(&self) {
+        self.count.store(self.count.load(Relaxed) - 1, Release);
+    }
+}
+
 /// One group's calls on this rank.
 pub struct Recorder {
     version: AtomicU64,
     entered: AtomicU64,
     doubts: AtomicU64,
+    pub(super) repeats: Repeats,
+    /// How many of them `entered` and `history` have.
+    folded: AtomicU64,
     /// Open calls that have no slot.
     unlisted: AtomicU64,
     history: [Stored; SIZES[0]],
@@ -129,6 +155,8 @@ impl Default for Recorder {
             version: AtomicU64::new(0),
             entered: AtomicU64::new(0),
             doubts: AtomicU64::new(0),
+            repeats: Repeats::default(),
+            folded: AtomicU64::new(0),
             unlisted: AtomicU64::new(0),
             history: Default::default(),
             open: array::from_fn(|_| Default::default()),
@@ -150,6 +178,9 @@ impl Recorder {
             }
         };
         let number = if entry.operation.is_collective() {
+            if self.repeats.count.load(Relaxed) / 2 != self.folded.load(Relaxed) {
+                self.fold();
+            }
             let number = self.entered.load(Relaxed) + 1;
             self.entered.store(number, Release);
             self.history[number as usize % SIZES[0]].write(entry, number);
@@ -163,6 +194,24 @@ impl Recorder {
         };
         self.version.store(version, Release);
         ticket
+    }
+
+    /// Writes the repeats into the history, as another collective is about to follow them.
+    #[inline(never)]
+    fn fold(&self) {
+        let (last, repeats) = (
+            self.entered.load(Relaxed),
+            self.repeats.count.load(Relaxed) / 2,
+        );
+        let entered = last + repeats - self.folded.load(Relaxed);
+        let place = |number: u64| &self.history[number as usize % SIZES[0]].0;
+        let mut words = place(last).each_ref().map(|word| word.load(Relaxed));
+        for number in (last + 1..=entered).rev().take(SIZES[0]) {
+            words[0] = number;
+            (place(number).iter().zip(words)).for_each(|(place, word)| place.store(word, Release));
+        }
+        self.entered.store(entered, Release);
+        self.folded.store(repeats, Release);
     }
 
     #[inline]
@@ -224,6 +273,9 @@ impl Recorder {
 
     /// Where a call that is blocked was made, or 0 if that was not said.
     pub fn blocked_at(&self) -> Option<u64> {
+        if self.repeats.count.load(Relaxed) & 1 == 1 {
+            return Some(self.repeats.address.load(Relaxed));
+        }
         let is_blocked = |word: &AtomicU64| word.load(Relaxed) & 3 == CallState::Blocked as u64;
         let slot = self.open.iter().position(|slot| is_blocked(&slot.0))?;
         Some(self.addresses[slot].load(Relaxed))
@@ -236,7 +288,7 @@ impl Recorder {
 
     /// How many calls have been added.
     pub fn total(&self) -> u64 {
-        self.version.load(Relaxed) / 2
+        self.version.load(Relaxed) / 2 + self.repeats.count.load(Relaxed) / 2
     }
 
     /// What has been recorded. If calls come too fast to be read, it has only their count.
@@ -275,9 +327,15 @@ impl Recorder {
                 calls.push(call);
             }
         };
-        let entered = self.entered.load(Acquire);
+        let (last, repeats) = (self.entered.load(Acquire), self.repeats.count.load(Acquire));
+        let entered = last + (repeats / 2).saturating_sub(self.folded.load(Acquire));
         for number in (1..=entered).rev().take(SIZES[0]) {
-            add_unless_open(self.history[number as usize % SIZES[0]].read(0));
+            let mut call = self.history[number.min(last) as usize % SIZES[0]].read(0);
+            call.number = number;
+            if number == entered && number > last && repeats & 1 == 1 {
+                call.state = CallState::Blocked;
+            }
+            add_unless_open(call);
         }
         for (key, count) in &self.counts {
             if let key @ 2.. = key.load(Acquire) {
@@ -311,6 +369,31 @@ mod tests {
             peer: Some(peer),
             state,
             ..Entry::default()
+        }
+    }
+
+    #[test]
+    fn a_repeat_reads_as_the_call_itself_would() {
+        let sum = |bytes, state| Entry {
+            operation: Operation::AllReduce,
+            bytes,
+            state,
+            ..Entry::default()
+        };
+        let (plain, short) = (Recorder::default(), Recorder::default());
+        let agree = || assert_eq!((plain.read(), plain.total()), (short.read(), short.total()));
+        for repeats in [1, 0, 3, 16, 40, 2] {
+            plain.add(&sum(repeats + 1, CallState::Done));
+            short.add(&sum(repeats + 1, CallState::Done));
+            for _ in 0..repeats {
+                let ticket = plain.add(&sum(repeats + 1, CallState::Blocked));
+                short.repeats.enter(7);
+                agree();
+                assert_eq!(short.blocked_at(), Some(7));
+                plain.update(ticket, CallState::Done, Doubts::NONE);
+                short.repeats.leave();
+            }
+            agree();
         }
     }
 

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use once_cell::race::OnceBox;
 
-use super::{CallState, Doubt, Doubts, Entry, Group, GroupRecord, Record, Recorder, Ticket};
+use super::{
+    CallState, Doubt, Doubts, Entry, Group, GroupRecord, Record, Recorder, Repeats, Ticket,
+};
 use crate::os::fork::{Origin, PerProcess};
 use crate::os::thread_id;
 use crate::{Error, Result};
@@ -93,6 +95,11 @@ impl Registered {
     #[inline]
     pub fn add(&self, entry: &Entry) -> Result<Ticket> {
         Ok(self.for_this_thread()?.add(entry))
+    }
+
+    /// See [`Repeats`].
+    pub fn repeats(&self) -> &Repeats {
+        &self.listed.recorder.repeats
     }
 
     /// See [`Recorder::locate`].

@@ -11,7 +11,7 @@ use super::status::unhang_status;
 use crate::os::fork::PerProcess;
 use crate::os::process::thread_id;
 use crate::os::python::Python;
-use crate::os::{at_exit, loader, output};
+use crate::os::{at_exit, loader, output, thread_sanitizer};
 use crate::registry::cancel_pool;
 use crate::registry::current::{self, PoolId, Work};
 use crate::sync::plain::lock;
@@ -43,6 +43,7 @@ impl<F: Copy> Function<F> {
     /// Gives the function to `call`, unless it has gone.
     #[inline]
     pub(super) fn call<T>(&self, call: impl FnOnce(F) -> T) -> Option<T> {
+        let _stay = thread_sanitizer::outside();
         match self.python {
             None => Some(call(self.pointer)),
             Some(python) if python.is_running() => visit(python, || call(self.pointer)),

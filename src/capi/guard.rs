@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::sync::Arc;
 
-use super::boundary::{call, call_for_status, call_or};
+use super::boundary::{call, call_often, call_or};
 use super::context::Context;
 use super::guard_options::{self, Callbacks, unhang_guard_options, unhang_rendezvous};
 use super::pointers;
@@ -138,14 +138,14 @@ pub unsafe extern "C" fn unhang_guard_lifeline(
 pub unsafe extern "C" fn unhang_guard_step(guard: *mut unhang_guard) -> unhang_status {
     rendezvous_poll::run();
     // SAFETY: a live handle or NULL.
-    call_for_status(|| unsafe { required(guard) }?.step().map(status_of))
+    call_often(|| unsafe { required(guard) }?.step().map(status_of))
 }
 
 /// `unhang_guard_step` on the active guard, or `UNHANG_OK` without one.
 #[unsafe(no_mangle)]
 pub extern "C" fn unhang_step() -> unhang_status {
     rendezvous_poll::run();
-    call_for_status(|| guard::step().map(status_of))
+    call_often(|| guard::step().map(status_of))
 }
 
 /// Says where this rank is, such as "eval", for the stall report. NULL or "" clears it.

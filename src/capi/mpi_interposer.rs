@@ -12,8 +12,9 @@ use std::time::Duration;
 
 use super::boundary::call_or;
 use super::mpi_engine::{Lent, unhang_mpi_engine};
+use super::recorder::unhang_recorder;
 use super::terminate;
-use crate::calls::{self, Doubt};
+use crate::calls::{self, Doubt, Repeats};
 use crate::mpi::unmodified;
 use crate::os::fork::PerProcess;
 use crate::os::imports::{self, Object};
@@ -42,6 +43,7 @@ struct Wrapper {
 #[repr(C)]
 struct Core {
     find: unsafe extern "C" fn(*const c_char) -> usize,
+    repeats_of: extern "C" fn(&unhang_recorder) -> &Repeats,
     awaits_mpi: extern "C" fn() -> c_int,
     connect: unsafe extern "C" fn(*const unhang_mpi_engine, *const c_char) -> c_int,
     search: extern "C" fn() -> c_int,
@@ -56,6 +58,7 @@ unsafe extern "C" {
 
 static CORE: Core = Core {
     find,
+    repeats_of,
     awaits_mpi,
     connect,
     search,
@@ -242,6 +245,10 @@ pub fn catch_up(is_at_the_start: bool) {
 unsafe extern "C" fn find(name: *const c_char) -> usize {
     // SAFETY: a C string.
     imports::find(unsafe { CStr::from_ptr(name) }).unwrap_or(0)
+}
+
+extern "C" fn repeats_of(recorder: &unhang_recorder) -> &Repeats {
+    recorder.0.repeats()
 }
 
 extern "C" fn awaits_mpi() -> c_int {

@@ -40,7 +40,10 @@ pub unsafe extern "C" fn unhang_once(
         let deadline = Deadline::after(pointers::timeout(timeout_ms, "timeout_ms")?);
         once::call(key, deadline, || {
             // SAFETY: the caller gave this function for this context.
-            super::last_error::from_callback("init", || unsafe { init(context) })
+            super::last_error::from_callback("init", || unsafe {
+                let _stay = crate::os::thread_sanitizer::outside();
+                init(context)
+            })
         })
     })
 }

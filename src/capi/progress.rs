@@ -2,10 +2,10 @@
 
 use std::ffi::c_char;
 
-use super::boundary::{call, call_or};
+use super::boundary::{call, call_often, call_or};
 use super::pointers::{self, SizedStruct};
 use super::rank::{self, unhang_rank_info};
-use super::status::{UNHANG_ZERO, unhang_status};
+use super::status::{UNHANG_OK, UNHANG_ZERO, unhang_status};
 use crate::os::terminal;
 use crate::progress::{self, Options, Output, Prefixes, Progress, Show, Style};
 use crate::{Error, Result, Status};
@@ -218,9 +218,12 @@ pub unsafe extern "C" fn unhang_progress_new(
 pub unsafe extern "C" fn unhang_progress_add(progress: *mut unhang_progress, count: u64) -> i32 {
     // SAFETY: NULL or a live handle.
     let progress = unsafe { progress.as_ref() };
-    call_or(0, || {
-        Ok(progress.is_some_and(|bar| bar.0.add(count)).into())
-    })
+    let mut is_due = false;
+    call_often(|| {
+        is_due = progress.is_some_and(|bar| bar.0.add(count));
+        Ok(UNHANG_OK)
+    });
+    is_due.into()
 }
 
 /// The count so far, or 0 for NULL.

@@ -1,15 +1,15 @@
 //! The recorder, for a trainer or a wrapper that tells of each engine call as it makes it.
 
-use super::boundary::call;
+use super::boundary::{call, call_often};
 use super::engine_call::{self, unhang_call};
 use super::guard_probe::unhang_group;
 use super::pointers;
-use super::status::unhang_status;
+use super::status::{UNHANG_OK, unhang_status};
 use crate::calls::{self, Doubt, Registered, Ticket};
 use crate::{Error, Result};
 
 /// Records this rank's calls on one group, so that unhang can tell who waits for whom.
-pub struct unhang_recorder(Registered);
+pub struct unhang_recorder(pub(super) Registered);
 
 impl unhang_recorder {
     /// A refused call is missing from the record, which must then prove nothing.
@@ -57,7 +57,7 @@ pub unsafe extern "C" fn unhang_recorder_add(
     call: *const unhang_call,
     ticket: *mut u64,
 ) -> unhang_status {
-    super::boundary::call(|| {
+    call_often(|| {
         // SAFETY: the caller's pointer.
         let recorder = unsafe { pointers::handle(recorder, "recorder") }?;
         let add = || {
@@ -72,7 +72,7 @@ pub unsafe extern "C" fn unhang_recorder_add(
             }
             Ok(())
         };
-        recorder.or_incomplete(add())
+        recorder.or_incomplete(add()).map(|()| UNHANG_OK)
     })
 }
 
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn unhang_recorder_update(
     state: i64,
     doubts: u64,
 ) -> unhang_status {
-    call(|| {
+    call_often(|| {
         // SAFETY: the caller's pointer.
         let recorder = unsafe { pointers::handle(recorder, "recorder") }?;
         let update = || {
@@ -97,7 +97,7 @@ pub unsafe extern "C" fn unhang_recorder_update(
                 engine_call::doubts(doubts, "doubts")?,
             )
         };
-        recorder.or_incomplete(update())
+        recorder.or_incomplete(update()).map(|()| UNHANG_OK)
     })
 }
 

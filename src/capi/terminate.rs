@@ -8,7 +8,7 @@ use super::boundary::call;
 use super::pointers;
 use super::status::unhang_status;
 use crate::guard::Failure;
-use crate::os::{cxx, loader};
+use crate::os::{cxx, loader, process};
 use crate::{Error, Status, guard};
 
 /// A `std::terminate_handler`.
@@ -140,12 +140,9 @@ fn fail_the_guard(runtime: &Runtime) {
     let Some(outcome) = guard::outcome() else {
         return;
     };
-    // SAFETY: NULL means every stream, and `_exit` takes any status.
-    unsafe {
-        libc::fflush(std::ptr::null_mut());
-        // A rank that only followed must not dump core, or look to its launcher like the cause.
-        if !outcome.is_local {
-            libc::_exit(outcome.exit_status);
-        }
+    process::flush_stdio();
+    // A rank that only followed must not dump core, or look to its launcher like the cause.
+    if !outcome.is_local {
+        process::exit_now(outcome.exit_status);
     }
 }

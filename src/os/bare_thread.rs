@@ -17,6 +17,7 @@ type Start = (&'static CStr, Box<dyn FnOnce() + Send>);
 /// `None` if the system refuses. It waits while another thread is mapping a library.
 pub fn spawn(name: &'static CStr, body: impl FnOnce() + Send + 'static) -> Option<Joinable> {
     extern "C" fn run(start: *mut c_void) -> *mut c_void {
+        let _stay = super::thread_sanitizer::inside();
         // SAFETY: the box below, which is now this thread's.
         let (name, body) = *unsafe { Box::from_raw(start.cast::<Start>()) };
         // SAFETY: a C string, of which the kernel takes what fits.

@@ -29,5 +29,6 @@ pub mod terminal;
 pub mod tether;
 pub mod thread;
 pub mod thread_id;
+pub mod thread_sanitizer;
 pub mod unshared;
 pub mod wakeup;

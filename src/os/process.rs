@@ -4,6 +4,8 @@ use std::cell::OnceCell;
 use std::ffi::{CStr, c_int, c_void};
 use std::os::unix::fs::MetadataExt;
 
+use super::thread_sanitizer;
+
 unsafe extern "C" {
     #[link_name = "on_exit"]
     fn glibc_on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
@@ -52,6 +54,7 @@ pub fn on_exit(handler: fn(i32)) {
     extern "C" fn relay(status: c_int, handler: *mut c_void) {
         // SAFETY: it was made from such a function below.
         let handler = unsafe { std::mem::transmute::<*mut c_void, fn(i32)>(handler) };
+        let _stay = thread_sanitizer::inside();
         let _ = std::panic::catch_unwind(|| handler(status & 0xff));
     }
     // SAFETY: the library is never unloaded.
@@ -74,12 +77,14 @@ pub fn on_exit_first(handler: fn(i32)) {
 
 /// From an exit handler: goes on exiting, with another status.
 pub fn change_exit_status(status: i32) -> ! {
+    let _stay = thread_sanitizer::outside();
     // SAFETY: glibc allows a nested exit. It runs the handlers that are left, and the last status wins.
     unsafe { libc::exit(status) }
 }
 
 /// Ends the process with no handler, no lock and no write.
 pub fn exit_now(status: i32) -> ! {
+    let _stay = thread_sanitizer::outside();
     // SAFETY: no preconditions.
     unsafe { libc::_exit(status) }
 }

@@ -39,6 +39,7 @@ pub fn spawn(
         .stack_size(stack);
     let _inherited_by_the_thread = BlockedSignals::asynchronous();
     let started = builder.spawn(move || {
+        let _stay = super::thread_sanitizer::inside();
         IS_OURS.set(true);
         let _listed = Listed::begin();
         body();

@@ -86,6 +86,7 @@ impl Progress {
     #[cold]
     #[inline(never)]
     fn tell_screen(&self) -> bool {
+        let _stay = crate::os::thread_sanitizer::inside();
         self.has_own_line.load(Relaxed)
             || self.refresh().is_err()
             || self.screen.as_deref().is_some_and(Screen::is_captured)

@@ -113,7 +113,7 @@ def test_a_programs_own_wrappers_still_run_and_hide_nothing():
     result = guarded("openmpi", program, "healthy")
     check_ended_well(result)
     assert result.stdout.count("own-init") == 3
-    assert ranks_that_said("own-sum", result) == [0, 0, 1, 1, 2, 2]
+    assert ranks_that_said("own-sum", result) == sorted([0, 1, 2] * 4)
     assert ranks_that_said("own-finalize", result) == [0, 1, 2]
     check_uneven_input_is_proven(guarded("openmpi", program, "uneven", **SOON))
 

@@ -117,7 +117,7 @@ static int train(void* unused) {
   save_through_the_failure();
   if (rank == 1) go_wrong();
   if (rank == 1 && is("returns")) return 4;
-  if (rank != 1 || !is("uneven")) sum(MPI_COMM_WORLD);
+  for (int left = rank == 1 && is("uneven") ? 2 : 3; left > 0; left--) sum(MPI_COMM_WORLD);
   if (is("none-finalizes")) exit(0);
   return 0;
 }

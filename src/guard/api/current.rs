@@ -6,7 +6,7 @@ use super::leaving;
 use crate::guard::config::Failure;
 use crate::guard::policy::{Event, Outcome, Ruling};
 use crate::guard::runtime::{Runtime, STEPS, State, active};
-use crate::os::{process, thread};
+use crate::os::{process, thread, thread_sanitizer};
 use crate::{Deadline, Error, Result, Status, text};
 
 const LABEL_LIMIT: usize = 100;
@@ -33,6 +33,7 @@ pub fn step() -> Result<Step> {
 
 #[cold]
 fn diverted_step() -> Result<Step> {
+    let _stay = thread_sanitizer::inside();
     let Some(runtime) = active::get() else {
         return Ok(Step::Continue);
     };
