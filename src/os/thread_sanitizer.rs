@@ -29,8 +29,8 @@ thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
 static LOOK_FOR_IT: extern "C" fn() = look_for_it;
 
 extern "C" fn look_for_it() {
-    // SAFETY: each takes a file and a line, and the first two an address.
     let find = |name: &CStr| {
+        // SAFETY: each takes a file and a line, and the first two an address.
         Some(unsafe { std::mem::transmute::<usize, Annotation>(imports::find(name)?) })
     };
     let runtime = || {
