@@ -54,7 +54,6 @@ pub(crate) fn arm() {
 }
 
 /// Whether the exit is held up by a job. It says so itself, so no other report need.
-#[allow(dead_code, reason = "for the guard's report of a rank that is exiting")]
 pub(crate) fn is_waiting_for_jobs() -> bool {
     EXIT.get().is_waiting.load(Ordering::SeqCst)
 }

@@ -57,19 +57,18 @@ def test_a_helper_with_its_ranks_variables_does_not_speak_for_the_rank(tmp_path)
     )
 
 
-@pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGTERM, -signal.SIGTERM), (signal.SIGINT, 1)]
-)
-def test_a_signal_ends_the_stay_of_a_failed_rank(tmp_path, number, status):
+def test_a_signal_ends_the_stay_of_a_failed_rank(tmp_path):
     source = """
         signal.signal(signal.SIGINT, signal.default_int_handler)
         import no_such_package
     """
     with Job(tmp_path, source) as job:
-        job.start(*UNHANG_RUN, **as_rank_1(free_port()), UNHANG_DEADLINE=2)
-        wait_for_words(job, "rank 1 stays up to 600 s")
-        job.processes[0].send_signal(number)
-        assert job.wait()[0].status == status
+        for _ in range(2):
+            job.start(*UNHANG_RUN, **as_rank_1(free_port()), UNHANG_DEADLINE=2)
+        for index, number in enumerate([signal.SIGTERM, signal.SIGINT]):
+            wait_for_words(job, "rank 1 stays up to 600 s", index)
+            job.processes[index].send_signal(number)
+        assert [ended.status for ended in job.wait()] == [-signal.SIGTERM, 1]
 
 
 def test_a_stay_has_a_limit_though_something_else_listens_at_the_address(tmp_path):
@@ -80,62 +79,48 @@ def test_a_stay_has_a_limit_though_something_else_listens_at_the_address(tmp_pat
     assert "still running" not in ended.err
 
 
-KEEPERS = {
-    "thread": (
-        "threading.Thread(target=linger).start()",
-        "it waits for a thread that is no daemon",
-    ),
-    "atexit": ("atexit.register(linger)", r"an exit handler is at train.py:\d+"),
-    "child": (
-        "multiprocessing.get_context('fork').Process(target=linger).start()",
-        r"it waits for a child, and has process \d+ \(",
-    ),
-}
-
-
-@pytest.mark.parametrize("keeper", KEEPERS)
-def test_a_rank_that_is_kept_alive_is_reported_and_never_killed(tmp_path, keeper):
-    keeps, words = KEEPERS[keeper]
-    source = f"""
+def test_ranks_that_are_kept_alive_are_reported_and_never_killed(tmp_path):
+    source = """
         import atexit, multiprocessing, unhang
         def linger():
             wait_for("go")
         unhang.current_guard().wait_for_ranks(60)
         meet("ready")
-        if RANK == 1:
+        if RANK > 0:
             wait_for("rank 0 has gone")
-            {keeps}
+        if RANK == 1:
+            threading.Thread(target=linger).start()
+        if RANK == 2:
+            atexit.register(linger)
+        if RANK == 3:
+            multiprocessing.get_context("fork").Process(target=linger).start()
+        if RANK > 0:
+            meet("kept", [1, 2, 3])
             unhang.step()
     """
-    limits = {"UNHANG_FINISH_REPORT": 1.5, "UNHANG_STALL_TIMEOUT": 1, "UNHANG_FINISH_TIMEOUT": 1}
+    keepers = {
+        1: r"it waits for a thread that is no daemon.*train.py:\d+ linger",
+        2: r"an exit handler is at train.py:\d+.*train.py:\d+ linger",
+        3: r"it waits for a child, and has process \d+ \(",
+    }
+    limits = {"UNHANG_FINISH_REPORT": 3, "UNHANG_STALL_TIMEOUT": 2, "UNHANG_FINISH_TIMEOUT": 1}
     with Job(tmp_path, source) as job:
-        job.start(*UNHANG_RUN, RANK=0, WORLD_SIZE=2, UNHANG_RENDEZVOUS=tmp_path / "cards")
-        job.start(*UNHANG_RUN, RANK=1, WORLD_SIZE=2, UNHANG_RENDEZVOUS=tmp_path / "cards", **limits)
+        for rank in range(4):
+            place = {"RANK": rank, "WORLD_SIZE": 4, "UNHANG_RENDEZVOUS": tmp_path / "cards"}
+            job.start(*UNHANG_RUN, **place, **(limits if rank else {}))
         assert job.processes[0].wait(60) == 0
         (tmp_path / "rank 0 has gone").touch()
-        wait_for_words(
-            job, f"(?s)the script of rank 1 ended .*rank 1 is exiting, and kept alive: {words}", 1
-        )
+        for rank, words in keepers.items():
+            verdict = f"rank {rank} is exiting, and kept alive: {words}"
+            wait_for_words(job, f"(?s)the script of rank {rank} ended .*{verdict}", rank)
         answer = ASK.until(job.processes[1].pid, lambda it: it["finding"]["kind"] == "exiting")
-        assert answer["finding"]["ranks"] == [1]
-        assert ranks_in(answer, "join" if keeper == "child" else "linger") == [1]
-        assert keeper == "child" or re.search(r"train.py:\d+ linger", job.ended(1).err)
+        assert answer["finding"]["ranks"] == [1, 2, 3]
+        assert ranks_in(answer, "linger") == [1, 2]
         (tmp_path / "go").touch()
-        assert [ended.status for ended in job.wait()] == [0, 0]
-        assert job.ended(1).err.count("unhang: ") == 1
-
-
-def test_a_thread_that_trains_on_after_the_script_is_not_reported(tmp_path):
-    source = """
-        import unhang
-        def train():
-            end = time.monotonic() + 5
-            while time.monotonic() < end:
-                unhang.step()
-                time.sleep(0.02)
-        threading.Thread(target=train).start()
-    """
-    assert run_alone(tmp_path, source, command=UNHANG_RUN, UNHANG_FINISH_REPORT=4.5) == (0, "", "")
+        assert [(it.status, it.err.count("unhang: ")) for it in job.wait()] == [
+            (0, 0),
+            *[(0, 1)] * 3,
+        ]
 
 
 LAUNCHER = """\

@@ -24,6 +24,10 @@ HELPERS = """
         dist.init_process_group("gloo", **options)
         dist.barrier()
         print("trained", flush=True)
+        os.chdir(os.environ["TEST_FOLDER"])
+        mark(f"trained{dist.get_rank()}")
+        wait_for(*(f"trained{rank}" for rank in range(dist.get_world_size())))
+        os._exit(0)  # Python's shutdown takes long with torch
 """
 RANK_1_FAILS = """
     if RANK == 1:
@@ -51,7 +55,11 @@ def server():
 def start(server, tmp_path):
     def start(ranks, source, folder=".", **env):
         return server.start(
-            tmp_path / folder, ranks, HELPERS, source, **(by_hand(**FOR_EVER) | env)
+            tmp_path / folder,
+            ranks,
+            HELPERS,
+            source,
+            **(by_hand(**FOR_EVER, TEST_FOLDER=tmp_path) | env),
         )
 
     return start
@@ -353,7 +361,7 @@ def test_on_failure_saves_a_rank_that_is_stuck_in_a_collective(start, tmp_path):
             torch.save(weights, f"saved{RANK}")
             print("on the main thread:", threading.current_thread() is threading.main_thread())
         weights = torch.full([3], RANK)
-        train()
+        dist.init_process_group("gloo")
         with unhang.torch.guard(on_failure=save, save_when_stuck=True, grace=0.1):
             dist.barrier()
             if RANK == 1:

@@ -99,6 +99,7 @@ impl Cluster {
             for action in actions {
                 match action {
                     Action::Say(line) => process.said.push(line),
+                    Action::ReportExiting(_) => process.said.push("exiting".into()),
                     Action::DivertSteps => events.push(Event::StepsDiverted(process.steps)),
                     Action::Probe { wants_groups } => {
                         let mut sample = process.sample.clone();
@@ -538,5 +539,19 @@ fn random_failures_end_the_job_with_one_cause_and_cut_no_section() {
                 "seed {seed}"
             );
         }
+    }
+}
+
+#[test]
+fn a_rank_whose_thread_trains_on_after_its_script_is_not_exiting() {
+    for trains_on in [false, true] {
+        let mut job = Cluster::new(1);
+        job.send(0, Event::ScriptEnded);
+        for _ in 0..20 {
+            job.ranks[0].steps += u64::from(trains_on);
+            job.run(10.0);
+        }
+        assert_eq!(job.ranks[0].said, ["exiting"][..usize::from(!trains_on)]);
+        assert_eq!(job.living(), [0]);
     }
 }
