@@ -170,3 +170,18 @@ def test_a_process_says_when_a_streams_random_numbers_do_not_resume():
     loader.load_state_dict(loader.state_dict())
     with pytest.warns(UserWarning, match="replay=True"):
         assert len(list(loader)) == 2
+
+
+@pytest.mark.parametrize(
+    ("context", "state_dict"),
+    [(None, lambda self, count: {}), ("fork", lambda self: {"seek": lambda: None})],
+    ids=["takes arguments", "cannot be pickled"],
+)
+@pytest.mark.filterwarnings("ignore:.*left out of the loader's state")
+def test_a_state_that_cannot_be_taken_costs_no_batch(context, state_dict):
+    dataset = type("Odd", (Buffered,), {"state_dict": state_dict})()
+    loader = DataLoader(dataset, 4, num_workers=1, multiprocessing_context=context)
+    with pytest.warns(UserWarning, match="cannot be used.*read the dataset again"):
+        first = plain(itertools.islice(loader, 1))
+        loader.load_state_dict(loader.state_dict())
+        assert first + plain(loader) == [[3, 2, 1, 0], [7, 6, 5, 4], [11, 10, 9, 8]]

@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from unhang._errors import describe
 from unhang._native import Uncollected
 
 from . import libraries, marks
@@ -160,12 +161,26 @@ class Reader:
             if not samples or self.abandoned or (plan.drop_last and is_short):
                 return END, None, not self.abandoned
             # A dataset that has run out may have reset its state, for the next epoch.
-            in_step = self._stateful and not is_short
-            state = copy.deepcopy(self.worker.dataset.state_dict()) if in_step else None
+            state = self._own_state() if self._stateful and not is_short else None
             culprit = "collate_fn, for the batch that ends"
             return self._pack(self.worker.collate, self._for_collate(samples)), state, is_short
         except BaseException as error:
             return self._failed(error, culprit), None, False
+
+    def _own_state(self) -> Any:
+        try:
+            return copy.deepcopy(self.worker.dataset.state_dict())
+        except Exception as error:
+            self._warning = self.do_without_state(error)
+            return None
+
+    def do_without_state(self, error: Exception) -> str:
+        """The stock loader never asks for it, so its failure costs no batch. Gives a warning."""
+        self._stateful = False
+        return (
+            f"the dataset's state_dict() cannot be used ({describe(error)}), so a resume in "
+            "mid-epoch will read the dataset again"
+        )
 
     def _for_collate(self, samples: list[Any]) -> Any:
         self.worker.index, self.worker.generator = (*self._name, self._taken, "batch"), None

@@ -137,13 +137,25 @@ class Server:
             return None
         if read is not None and self._warning:
             read, self._warning = read._replace(warning=self._warning), ""
-        reply = Reply(pass_number, self._index, number, read, self._changed_generators(read))
-        try:
+        return self._sent(
+            Reply(pass_number, self._index, number, read, self._changed_generators(read))
+        )
+
+    def _sent(self, reply: Reply) -> _Pickled:
+        read = reply.read
+        if read is None:
             return _Pickled(reply)
+        bare = Read(read.batch, read.taken, read.mark)
+        try:
+            pickle.dumps((read.state, read.final_state))
         except Exception as error:
-            assert read is not None
-            failure = Failure(error, f"as worker {self._index} sent a batch or its dataset's state")
-            return _Pickled(reply._replace(read=Read(failure, read.taken, read.mark)))
+            assert self._reader is not None
+            read = bare._replace(warning=self._reader.do_without_state(error))
+        try:
+            return _Pickled(reply._replace(read=read))
+        except Exception as error:
+            failure = Failure(error, f"as worker {self._index} sent a batch")
+            return _Pickled(reply._replace(read=bare._replace(batch=failure)))
 
     def _find_owners(self) -> None:
         roots = {"dataset": self._worker.dataset, "collate_fn": self._worker.collate}
