@@ -185,6 +185,21 @@ def test_a_pools_guards_end_with_their_tasks(folder):
     assert were_guarded(folder) == [True, True]
 
 
+def test_the_variable_leaves_a_pools_errors_to_the_pool(tmp_path):
+    source = """
+        import multiprocessing, unhang
+        for initializer in (None, unhang.guard):
+            with multiprocessing.get_context("fork").Pool(1, initializer) as pool:
+                for function in ("no function", int):
+                    try:
+                        pool.apply(function, [None])
+                    except TypeError:
+                        print(pool.apply(unhang.step))
+                pool.close(), pool.join()
+    """
+    assert run_alone(tmp_path, source, UNHANG_AUTO=1) == (0, "True\n" * 4, "")
+
+
 def test_a_worker_outlives_the_failure_of_its_function(tmp_path):
     source = """
         import unhang

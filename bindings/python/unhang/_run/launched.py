@@ -144,10 +144,11 @@ def _running_tasks(loop: Function) -> Function:
             return getattr(self._queue, name)
 
         def get(self) -> Any:
-            if (task := self._queue.get()) is None:
-                return None
+            # A guard that the initializer has opened is the program's own business.
+            if (task := self._queue.get()) is None or open_guards():
+                return task
             job, index, function, args, kwargs = task
-            return job, index, _run_task, (functools.partial(function, *args, **kwargs),), {}
+            return job, index, _run_task, (lambda: function(*args, **kwargs),), {}
 
     @functools.wraps(loop)
     def worker(inqueue: Any, *args: Any, **kwargs: Any) -> Any:
