@@ -40,16 +40,15 @@ def connect(on_mpi: Callable[[], None]) -> None:
         on_mpi()
 
 
+def is_running() -> bool:
+    mpi = sys.modules.get(table.MPI_FINALIZE.module)
+    return mpi is not None and mpi.Is_initialized() and _is_the_jobs_engine(mpi)
+
+
 def abort_at_exit(status: int) -> None:
     """As `python -m mpi4py` does. After a plain exit, a launcher waits seconds, or for ever."""
-    mpi = sys.modules.get(table.MPI_FINALIZE.module)
     # The first rank to abort sets the job's status, which should not be a follower's.
-    if (
-        mpi is not None
-        and status != _FOLLOWED
-        and mpi.Is_initialized()
-        and _is_the_jobs_engine(mpi)
-    ):
+    if status != _FOLLOWED and is_running():
         importlib.import_module("mpi4py.run").set_abort_status(status)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from unhang import _native
 from unhang._guard import errors, output
 from unhang._guard.options import UNKNOWN, milliseconds
+from unhang._run import mpi4py
 
 _NO_STORE = ("mpi", "fake")
 _IMPORTS_ANYTHING = {"importlib", "runpy"}
@@ -62,6 +63,8 @@ def _begin(
 def script_ended(error: BaseException | None) -> None:
     """Call it once the guard has seen the error, if there is one."""
     is_failure = error is not None and not errors.is_success(error)
+    if not is_failure and mpi4py.is_running():
+        return  # MPI_Finalize is still to come, and it is a collective like any other
     _native.script_ended(error is not None and is_failure and _may_make_group(error))
 
 
