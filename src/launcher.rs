@@ -85,8 +85,12 @@ impl Watch {
             name: processes::name(pid),
             looked: Instant::now(),
         };
-        let program = processes::program(pid).unwrap_or_else(|| watch.name.clone());
-        (!SHELLS.contains(&program.as_str())).then_some(watch)
+        // A shell that runs a script has the script's name, and BusyBox's has only its name.
+        let names = [
+            watch.name.clone(),
+            processes::program(pid).unwrap_or_default(),
+        ];
+        (!names.iter().any(|name| SHELLS.contains(&name.as_str()))).then_some(watch)
     }
 
     /// It looks only now and then, so it can be called often.

@@ -258,7 +258,8 @@ impl Monitoring {
             true => (context.here.rank, context.world_size.unwrap_or(1)),
             false => (0, 1),
         };
-        if context.replica().finished().len() >= world_size {
+        // The others stand by while one asks, and a rank that is exiting would never time them out.
+        if context.replica().finished().len() >= world_size || self.exiting.is_on() {
             return Deadline::Never;
         }
         self.surveys.wake_at(

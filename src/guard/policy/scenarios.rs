@@ -555,3 +555,21 @@ fn a_rank_whose_thread_trains_on_after_its_script_is_not_exiting() {
         assert_eq!(job.living(), [0]);
     }
 }
+
+#[test]
+fn the_stall_timeout_spares_ranks_that_are_exiting_but_not_one_that_waits_for_them() {
+    for (exiting, survivors) in [(2, 2), (1, 0)] {
+        let mut job = Cluster::new(2);
+        for rank in 0..2 {
+            let limits = Limits {
+                stall_timeout: Duration::from_secs(20),
+                ..Limits::default()
+            };
+            job.send(rank, Event::Configure(limits));
+            job.ranks[rank].steps = 1;
+        }
+        (0..exiting).for_each(|rank| job.send(rank, Event::ScriptEnded));
+        job.run(90.0);
+        assert_eq!(job.living().len(), survivors);
+    }
+}
