@@ -108,7 +108,9 @@ def _letting_ctrl_c_through(wait: Callable[[], None]) -> None:
 
     The first one stays that handler's, as it may be a scheduler's notice during a last checkpoint.
     """
-    signal = sys.modules["_signal"]  # `signal` itself may not have been imported.
+    # Not imported: in a program that embeds Python without its handlers, that would install one.
+    if (signal := sys.modules.get("_signal")) is None:
+        return wait()
     own, has_come = signal.getsignal(signal.SIGINT), False
 
     def handle(number: int, frame: object) -> None:
