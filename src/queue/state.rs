@@ -87,9 +87,10 @@ impl QueueState {
     }
 
     pub(super) fn set_capacity(&self, capacity: usize) {
-        if self.capacity.swap(capacity, SeqCst) > capacity {
+        if capacity < self.capacity() {
             self.has_shrunk.store(true, SeqCst);
         }
+        self.capacity.store(capacity, SeqCst);
         self.room.notify_all();
     }
 
