@@ -60,6 +60,7 @@ typedef void MPI_Comm_errhandler_function(MPI_Comm*, int*, ...);
 /* What the wrappers and unhang/mpi.h call by themselves. Both names go straight to MPI. */
 #define FUNCTIONS(X) \
   X(Abort, (MPI_Comm, int)) \
+  X(Comm_call_errhandler, (MPI_Comm, int)) \
   X(Comm_create_errhandler, (MPI_Comm_errhandler_function*, MPI_Errhandler*)) \
   X(Comm_create_keyval, (MPI_Comm_copy_attr_function*, MPI_Comm_delete_attr_function*, int*, void*)) \
   X(Comm_free_keyval, (int*)) \

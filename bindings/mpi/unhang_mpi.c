@@ -35,7 +35,10 @@ extern void fortran_init(void) __asm__("mpi_init_") __attribute__((weak));
 
 /* One that the program has asked for, and one that it has merely left in place. */
 static MPI_Errhandler chosen_handler, default_handler;
-static int has_handlers, world_goes_on;
+static int has_handlers;
+/* What the program has given the world. */
+enum { ENDS_THE_JOB, RETURNS, ITS_OWN };
+static int world_handler;
 
 static void fail_fatally(MPI_Comm comm, int code, const char* call) {
   char text[MPI_MAX_ERROR_STRING] = "", line[MPI_MAX_ERROR_STRING + 80];
@@ -65,13 +68,19 @@ static void on_fatal_error(MPI_Comm* comm, int* code, ...) {
 #else
 /* In MPICH, a communicator that has been given no handler uses the world's. */
 static void on_error_by_default(MPI_Comm* comm, int* code, ...) {
-  if (!__atomic_load_n(&world_goes_on, __ATOMIC_RELAXED)) on_fatal_error(comm, code);
+  const int handler = __atomic_load_n(&world_handler, __ATOMIC_RELAXED);
+  if (handler == ENDS_THE_JOB) on_fatal_error(comm, code);
+  if (handler == ITS_OWN) PMPI_Comm_call_errhandler(MPI_COMM_WORLD, *code);
 }
 #endif
 
 static int set_handler(MPI_Comm comm, MPI_Errhandler handler, MPI_Errhandler ours) {
   const int is_fatal = handler == MPI_ERRORS_ARE_FATAL;
-  if (comm == MPI_COMM_WORLD) __atomic_store_n(&world_goes_on, !is_fatal, __ATOMIC_RELAXED);
+  const int is_ours = has_handlers && (handler == chosen_handler || handler == default_handler);
+  const int kind = is_fatal || is_ours            ? ENDS_THE_JOB
+                   : handler == MPI_ERRORS_RETURN ? RETURNS
+                                                  : ITS_OWN;
+  if (comm == MPI_COMM_WORLD) __atomic_store_n(&world_handler, kind, __ATOMIC_RELAXED);
   return PMPI_Comm_set_errhandler(comm, is_fatal && has_handlers ? ours : handler);
 }
 

@@ -127,7 +127,13 @@ pub fn has_its_own_guard() -> bool {
 /// Finds the process's MPI, and gives its ABI if the wrappers are to be used with it.
 fn choose() -> Option<&'static Abi> {
     static IS_REFUSED: AtomicBool = AtomicBool::new(false);
-    let place = imports::find(IN_EVERY_MPI).filter(|_| !IS_REFUSED.load(SeqCst))?;
+    let mut places = Vec::new();
+    imports::each_object(|object| places.extend(object.definition(IN_EVERY_MPI)));
+    if places.len() > 1 && !IS_REFUSED.swap(true, SeqCst) {
+        calls::doubt_all(Doubt::Incomplete.into());
+        output::warn("the process has loaded two MPIs, so no further library's MPI calls are seen");
+    }
+    let place = *places.first().filter(|_| !IS_REFUSED.load(SeqCst))?;
     if LOADED_AT.load(SeqCst) == place {
         return bound();
     }
@@ -184,11 +190,13 @@ pub fn interpose() {
         );
     });
     // A call of a function that the program wraps must reach that wrapper, which calls `PMPI_x`.
-    let mut wrapped = BTreeSet::new();
+    let (mut wrapped, mut originals) = (BTreeSet::new(), BTreeMap::new());
     imports::each_object(|object| {
-        if !is_part_of_mpi(object) {
-            let defined = (wanted.iter()).filter(|name| object.definition(name).is_some());
-            wrapped.extend(defined.cloned());
+        let defined = wanted.iter();
+        let defined = defined.filter_map(|name| Some((name.clone(), object.definition(name)?)));
+        match is_part_of_mpi(object) {
+            true => originals.extend(defined),
+            false => wrapped.extend(defined.map(|(name, _)| name)),
         }
     });
     let mut is_complete = wrapped.iter().all(|name| {
@@ -201,10 +209,15 @@ pub fn interpose() {
         if listed.contains(&object.id()) && object.unloads() == unloads {
             let mut witness = None;
             for import in object.imports().filter(|it| !wrapped.contains(it.name)) {
-                if let Some(wrapper) = abi.wrapper(import.name) {
+                if let Some((wrapper, &original)) =
+                    abi.wrapper(import.name).zip(originals.get(import.name))
+                {
                     // SAFETY: the loader has finished with it, and the wrapper is this function's.
-                    is_complete &= unsafe { object.rebind(&import, wrapper) };
-                    witness = Some((import.address, wrapper));
+                    let is_bound = unsafe { object.rebind(&import, original, wrapper) };
+                    is_complete &= is_bound;
+                    if is_bound && !import.is_variable {
+                        witness = Some((import.address, wrapper));
+                    }
                 }
             }
             done.push((object.id(), witness));

@@ -12,6 +12,17 @@ use elf::{ElfStream, ParseError, abi};
 
 use crate::os::process;
 
+const STARTERS: [&str; 8] = [
+    "bash",
+    "env",
+    "hwloc-bind",
+    "nice",
+    "numactl",
+    "sh",
+    "stdbuf",
+    "taskset",
+];
+
 type Elf = ElfStream<AnyEndian, File>;
 
 /// What the loader needs to be told for a program.
@@ -20,6 +31,8 @@ pub struct Needs {
     /// AddressSanitizer's runtime, which refuses to run unless it is loaded first.
     pub first_library: Option<String>,
     pub has_static_mpi: bool,
+    /// Whether it is a script, or a tool that only starts another program.
+    pub may_start_another: bool,
 }
 
 fn is_executable(path: &Path) -> bool {
@@ -56,7 +69,9 @@ pub fn is_native(path: &Path) -> bool {
     let is_foreign_script = lines
         .next()
         .is_some_and(|it| it.starts_with("#!") && !names_python(it))
-        && !lines.next().is_some_and(|it| it.starts_with(['\'', '"']))
+        && !lines
+            .next()
+            .is_some_and(|it| it.starts_with("'''exec") || it.starts_with("\"exec\""))
         && path.extension().is_none_or(|it| it != "py");
     start.starts_with(&abi::ELFMAGIC) || (is_foreign_script && is_executable(path))
 }
@@ -77,7 +92,10 @@ pub fn examine(path: &Path, guard: &Path) -> Result<Needs, &'static str> {
     }
     // The kernel judges a script, or a file that cannot be read.
     let Some(mut program) = open(path) else {
-        return Ok(Needs::default());
+        return Ok(Needs {
+            may_start_another: true,
+            ..Needs::default()
+        });
     };
     let machine = |file: &Elf| (file.ehdr.class, file.ehdr.e_machine);
     if open(guard).is_some_and(|guard| machine(&guard) != machine(&program)) {
@@ -88,7 +106,20 @@ pub fn examine(path: &Path, guard: &Path) -> Result<Needs, &'static str> {
             "is not a dynamically linked program, so the guard cannot be loaded into it; link it without -static",
         );
     }
-    Ok(needs_of(&mut program).unwrap_or_default())
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let is_versioned = |rest: &str| {
+        rest.chars()
+            .all(|it| it.is_ascii_digit() || ".t".contains(it))
+    };
+    if name.strip_prefix("python").is_some_and(is_versioned) {
+        return Err(
+            "is Python, whose script would go unguarded; give the script itself: unhang run train.py",
+        );
+    }
+    Ok(Needs {
+        may_start_another: STARTERS.contains(&&*name),
+        ..needs_of(&mut program).unwrap_or_default()
+    })
 }
 
 fn needs_of(program: &mut Elf) -> Result<Needs, ParseError> {

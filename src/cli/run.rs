@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::{Refusal, print, program};
 use crate::os::{exec, loader, output};
-use crate::{guard, text};
+use crate::{guard, rank, text};
 
 const USAGE: &str = "\
 usage: unhang run PROGRAM [ARGS...]
@@ -99,6 +99,13 @@ fn guarded_environment(path: &Path) -> Result<Vec<OsString>, String> {
         output::warn(&format!(
             "{path:?} has MPI linked statically, so each rank is guarded alone; to guard the job, \
              link the shared MPI"
+        ));
+    }
+    if needs.may_start_another
+        && rank::detect().is_ok_and(|it| it.rank == 0 && it.world_size > Some(1))
+    {
+        output::warn(&format!(
+            "the guard does not reach a program that {path:?} starts; put `unhang run` straight before the trainer"
         ));
     }
     let mut libraries: Vec<_> = needs.first_library.iter().map(OsStr::new).collect();

@@ -15,7 +15,13 @@ use crate::os::monitor::Monitor;
 use crate::os::{output, process};
 use crate::{Deadline, Result, Status, env, rank};
 
-const UNFINALIZED: &str = "the program exited without calling MPI_Finalize";
+const UNFINALIZED: &str =
+    "the program exited without calling MPI_Finalize (UNHANG_ALLOW_UNFINALIZED=1 allows that)";
+const ALLOW_UNFINALIZED: [&str; 3] = [
+    "UNHANG_ALLOW_UNFINALIZED",
+    "OMPI_MCA_orte_allowed_exit_without_sync",
+    "PRTE_MCA_prte_allowed_exit_without_sync",
+];
 const SLICE: Duration = Duration::from_millis(2);
 /// For how long the program's own calls go on looking for ranks that have not joined.
 const LONGEST_SEARCH: Duration = Duration::from_secs(120);
@@ -30,7 +36,7 @@ enum Life {
         is_nested: bool,
     },
     OnMpi(Arc<Job>),
-    LeftToTheOuterGuard,
+    Over,
 }
 
 struct Job {
@@ -60,6 +66,8 @@ pub fn enter() -> Result<()> {
         let is_nested = guard::is_active();
         let guard = Guard::new(Options {
             connect_later: true,
+            // A script, or a program that ends by `exec`, would look lost to the other ranks.
+            ignores_directory: true,
             ..Options::default()
         })?;
         *LIFE.get().lock() = Life::Plain {
@@ -68,8 +76,16 @@ pub fn enter() -> Result<()> {
         };
         // Handlers that are added later run earlier, and one of them may call MPI_Finalize.
         process::on_exit(at_exit);
+        if !is_nested {
+            process::on_thread_exit(step_aside);
+        }
     }
     Ok(())
+}
+
+/// Ends the guard, with no hook. After `pthread_exit` in main, its threads would keep the process.
+fn step_aside() {
+    let _dropped_outside_the_lock = std::mem::replace(&mut *LIFE.get().lock(), Life::Over);
 }
 
 /// Whether the guard waits for MPI to start.
@@ -91,7 +107,7 @@ pub fn connect(engine: Arc<dyn Engine>, place: &Place, library: &str) -> Result<
             }
         )
     {
-        let _left = std::mem::replace(&mut *LIFE.get().lock(), Life::LeftToTheOuterGuard);
+        step_aside();
         return Ok(());
     }
     let caller = Caller::this_thread(Arc::clone(&engine));
@@ -207,9 +223,9 @@ fn at_exit(status: i32) {
     let Some(job) = job().filter(|_| status == 0) else {
         return;
     };
-    let is_allowed = ["OMPI_MCA_orte", "PRTE_MCA_prte"].iter().any(|prefix| {
-        let value = env::variable(&format!("{prefix}_allowed_exit_without_sync"));
-        value.is_some_and(|it| !["0", "false", "no"].contains(&it.to_lowercase().as_str()))
+    let is_allowed = ALLOW_UNFINALIZED.iter().any(|name| {
+        let value = env::variable(name);
+        value.is_some_and(|it| !["0", "false", "no", "off"].contains(&it.to_lowercase().as_str()))
     });
     if job.size == 1 || is_allowed || job.caller.is_finalized() || job.is_finalizing.load(SeqCst) {
         return;

@@ -43,6 +43,8 @@ pub struct Object<'a> {
 pub struct Import<'a> {
     pub name: &'a CStr,
     pub address: usize,
+    /// Whether it is a pointer of the program's own, which that may have changed.
+    pub is_variable: bool,
 }
 
 /// Gives each object to `visit`, in the order of loading. One thread does so at a time.
@@ -186,7 +188,12 @@ impl Object<'_> {
                 CStr::from_ptr(names?.add(symbol.st_name as usize))
             };
             let address = self.bias().wrapping_add(relocation.offset);
-            Some(Import { name, address })
+            let is_variable = relocation.info as u32 == ADDRESS_RELOCATIONS[2];
+            Some(Import {
+                name,
+                address,
+                is_variable,
+            })
         })
     }
 
@@ -203,16 +210,23 @@ impl Object<'_> {
             .is_some_and(|word| word.load(SeqCst) == function)
     }
 
-    /// Sends the object's later calls of `import` to `function`. False if it cannot be written.
+    /// Sends the object's later calls of `import` to `function`, if they would go to `original`.
+    /// False if someone has sent them elsewhere, or the word cannot be written.
     ///
     /// # Safety
     ///
     /// The object is relocated, and `function` has the import's signature and is never unloaded.
-    pub unsafe fn rebind(&self, import: &Import, function: usize) -> bool {
+    pub unsafe fn rebind(&self, import: &Import, original: usize, function: usize) -> bool {
         let address = import.address;
         let Some(word) = self.word(address) else {
             return false;
         };
+        let now = word.load(SeqCst);
+        // Until its first call, a lazy import leads to a stub in the object itself.
+        let is_lazy = !import.is_variable && self.segment(libc::PT_LOAD, now).is_some();
+        if now != original && !is_lazy {
+            return now == function;
+        }
         // SAFETY: the page is put back as the loader left it, and `each_object` lets no other thread
         // do the same meanwhile.
         unsafe {
@@ -223,10 +237,10 @@ impl Object<'_> {
             let protect = |access| !is_sealed || libc::mprotect(page as _, size, access) == 0;
             let is_open = protect(libc::PROT_READ | libc::PROT_WRITE);
             if is_open {
-                word.store(function, SeqCst);
+                let _ = word.compare_exchange(now, function, SeqCst, SeqCst);
                 protect(libc::PROT_READ);
             }
-            is_open
+            word.load(SeqCst) == function
         }
     }
 }

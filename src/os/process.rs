@@ -75,6 +75,22 @@ pub fn on_exit_first(handler: fn(i32)) {
     let _ = ADDS_HANDLER.try_with(|adds| _ = adds.get_or_init(|| AddsHandler(handler)));
 }
 
+/// Calls `handler` if this thread ends while the process goes on, as by `pthread_exit`.
+pub fn on_thread_exit(handler: fn()) {
+    extern "C" fn relay(handler: *mut c_void) {
+        // SAFETY: it was made from such a function below.
+        let _ =
+            std::panic::catch_unwind(unsafe { std::mem::transmute::<*mut c_void, fn()>(handler) });
+    }
+    let mut key = 0;
+    // SAFETY: the library is never unloaded, and the key is used only if it was made.
+    unsafe {
+        if libc::pthread_key_create(&mut key, Some(relay)) == 0 {
+            libc::pthread_setspecific(key, handler as *const c_void);
+        }
+    }
+}
+
 /// From an exit handler: goes on exiting, with another status.
 pub fn change_exit_status(status: i32) -> ! {
     let _stay = thread_sanitizer::outside();

@@ -29,7 +29,7 @@ def build(mpi, language="c", *flags, source="trainer.c"):
         pytest.skip("Fortran is not installed; run scripts/setup.sh gfortran")
     output = BUILD / "mpi" / re.sub(r"\W+", "-", " ".join([source, mpi, language, *flags]))
     output.parent.mkdir(parents=True, exist_ok=True)
-    words = ["-g1", *flags, HERE / source]
+    words = ["-g1", "-pthread", *flags, HERE / source]
     if language == "cpp":
         words = ["-std=c++17", "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX", "-x", "c++", *words]
     linking = link_flags() if {"-DWITH_GUARD", "-DWITH_SECTION"} & set(flags) else []

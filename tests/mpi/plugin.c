@@ -1,8 +1,14 @@
 // A library that calls MPI, and that a program opens once it runs.
 #include <mpi.h>
-#include <stddef.h>
+#include <stdio.h>
 
 void meet(void) { MPI_Barrier(MPI_COMM_WORLD); }
+
+void start_and_end(void) { MPI_Init(NULL, NULL), meet(), MPI_Finalize(); }
+
+#ifdef AS_A_TOOL
+int MPI_Barrier(MPI_Comm comm) { return puts("tool-barrier"), PMPI_Barrier(comm); }
+#endif
 
 // For a program that does not link MPI itself.
 void abort_on_rank_one(void) {

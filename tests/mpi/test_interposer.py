@@ -2,10 +2,13 @@
 
 import json
 import re
+import subprocess
 import sys
 
 import pytest
 from mpi_programs import (
+    HERE,
+    PATIENT,
     build,
     check_named_by_all,
     check_uneven_input_is_proven,
@@ -15,9 +18,10 @@ from mpi_programs import (
     ranks_that_said,
 )
 
-from mpi_support import ENV, find_mpi
+from asking import Asker, line_of
+from mpi_support import BANNERS, ENV, find_mpi
 from native_support import CC
-from support import run, run_ok
+from support import clean_env, kill_tree, run, run_ok
 
 # The first test also builds the library.
 pytestmark = pytest.mark.timeout(600)
@@ -61,6 +65,33 @@ def test_every_rank_names_the_cause(mpi, scenario, cause, tmp_path):
     assert json.loads((tmp_path / "report").read_text())["rank"] == 1
     if mpi == "openmpi" and scenario in ("abort", "fatal", "exit"):
         assert result.returncode == {"abort": 7, "fatal": 2, "exit": 3}[scenario]
+
+
+@each_mpi
+def test_threads_a_child_a_function_pointer_and_a_preloaded_tool_are_left_alone(mpi):
+    tool = build(mpi, "c", "-shared", "-fPIC", "-DAS_A_TOOL", source="plugin.c")
+    result = launch(mpi, "env", f"LD_PRELOAD={tool}", *command(), build(mpi), "unusual")
+    check_ended_well(result)
+    assert ranks_that_said("own-barrier", result) == [0, 1, 2]
+    assert result.stdout.count("tool-barrier") == 3
+
+
+def test_mpich_still_passes_an_error_to_the_worlds_own_handler():
+    result = guarded("mpich", build("mpich"), "handler")
+    check_ended_well(result)
+    assert ranks_that_said("handled", result) == [0, 1, 2]
+
+
+def test_status_names_the_line_of_an_absent_rank():
+    words = find_mpi("openmpi").command(*command(), build("openmpi"), "stuck", ranks=2)
+    launcher = subprocess.Popen(words, env=clean_env(**ENV, **PATIENT), stdin=subprocess.DEVNULL)
+    line = f"trainer.c:{line_of(HERE / 'trainer.c', '// the stuck line')} in go_wrong"
+    try:
+        ask = Asker(command()[0])
+        found = ask.until(launcher.pid, lambda it: line in it["finding"]["summary"])["finding"]
+    finally:
+        kill_tree(launcher)
+    assert (found["kind"], found["ranks"]) == ("absent", [1])
 
 
 def test_pythons_command_does_the_same():
@@ -134,27 +165,43 @@ def test_a_job_in_which_only_some_ranks_are_wrapped_ends_well(mpi, is_wrapped):
     assert (result.returncode, ranks_that_said("done", result)) == (0, [0, 1, 2])
 
 
+def test_a_failure_in_such_a_job_is_named_with_who_was_not_told(tmp_path):
+    wrapped = [*command(), build("mpich"), "abort"]
+    words = [*wrapped, ":", "-n", 1, build("mpich"), "abort"]
+    result = launch("mpich", *words, ranks=2, UNHANG_JOIN=0.2, UNHANG_RENDEZVOUS=tmp_path)
+    assert result.returncode != 0
+    assert "the program called MPI_Abort with code 7" in result.stderr
+    assert "cannot tell rank" in result.stderr
+
+
 def test_a_directory_may_take_the_place_of_the_name_service(tmp_path):
     result = guarded("mpich", build("mpich"), "abort", UNHANG_RENDEZVOUS=tmp_path / "cards")
     check_named_by_all(result, "the program called MPI_Abort")
     assert (tmp_path / "cards").is_dir()
 
 
-def test_one_rank_alone_need_not_finalize():
+def test_one_rank_alone_need_not_finalize_nor_need_those_that_are_allowed():
     result = run([*command(), build("mpich"), "none-finalizes"], env=ENV)
     assert (result.returncode, result.stderr) == (0, "")
+    words = ["-disable-auto-cleanup", *command(), build("mpich"), "none-finalizes"]
+    assert "unhang" not in launch("mpich", *words, UNHANG_ALLOW_UNFINALIZED=1).stderr
 
 
-def test_an_mpi_that_is_opened_later_is_found(tmp_path):
+def test_an_mpi_that_is_opened_later_is_found_and_a_second_one_is_left_alone(tmp_path):
     (tmp_path / "host.c").write_text("""
         #include <dlfcn.h>
         int main(int argc, char** argv) {
-          dlclose(dlopen(argv[1], RTLD_NOW));
-          ((void (*)(void))dlsym(dlopen(argv[1], RTLD_NOW), "abort_on_rank_one"))();
+          void* first = dlopen(argv[1], RTLD_NOW);
+          if (argc == 4) dlclose(first);
+          ((void (*)(void))dlsym(dlopen(argv[2], RTLD_NOW), argv[3]))();
         }""")
     run_ok([CC, tmp_path / "host.c", "-ldl", "-o", tmp_path / "host"])
-    plugin = build("mpich", "c", "-shared", "-fPIC", source="plugin.c")
-    check_named_by_all(guarded("mpich", tmp_path / "host", plugin), "the program called MPI_Abort")
+    host = [*command(), tmp_path / "host"]
+    other, own = (build(mpi, "c", "-shared", "-fPIC", source="plugin.c") for mpi in BANNERS)
+    result = launch("mpich", *host, own, own, "abort_on_rank_one")
+    check_named_by_all(result, "the program called MPI_Abort")
+    result = launch("mpich", *host, other, own, "start_and_end", "keep")
+    assert result.returncode == 0 and "has loaded two MPIs" in result.stderr
 
 
 def test_another_mpis_launcher_is_named():

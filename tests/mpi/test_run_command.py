@@ -87,6 +87,47 @@ def test_a_python_file_runs_as_a_script_whatever_its_name(unhang_run, tmp_path):
     assert run_ok([*unhang_run, script, "-x"], env={"PATH": path}).stdout == "True -x\n"
 
 
+def test_a_ranks_script_joins_no_job_and_is_told_where_the_guard_belongs(tmp_path):
+    script, cards = tmp_path / "job", tmp_path / "cards"
+    script.write_text('#!/bin/sh\n"true"\n')
+    script.chmod(0o755)
+    env = {"RANK": 0, "WORLD_SIZE": 2, "UNHANG_RENDEZVOUS": cards}
+    assert "straight before the trainer" in run_ok([*command(), script], env=env).stderr
+    assert not cards.exists()
+
+
+def test_python_itself_is_refused():
+    result = run([*command(), sys.executable, "train.py"])
+    assert result.returncode == 2 and "give the script itself" in result.stderr
+
+
+def test_main_may_end_by_pthread_exit(tmp_path):
+    source = """
+        #include <pthread.h>
+        #include <stdio.h>
+        static void* work(void* first) {
+          return pthread_join((pthread_t)first, NULL), puts("done"), NULL;
+        }
+        int main(void) {
+          pthread_t thread;
+          pthread_create(&thread, NULL, work, (void*)pthread_self());
+          pthread_exit(NULL);
+        }"""
+    assert run_ok([*command(), compiled(source, tmp_path, "-pthread")]).stdout == "done\n"
+
+
+def test_a_program_keeps_an_earlier_library_that_lacks_what_the_stub_calls(tmp_path):
+    source = 'const char* unhang_last_error(void) { return "earlier"; }'
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libunhang.so.0"]
+    library = compiled(source, tmp_path, *flags, name="libunhang.so.0")
+    main = """
+        #include <stdio.h>
+        const char* unhang_last_error(void);
+        int main(void) { puts(unhang_last_error()); }"""
+    program = compiled(main, tmp_path, library, f"-Wl,-rpath,{tmp_path}")
+    assert run_ok([*command(), program]).stdout == "earlier\n"
+
+
 def test_a_missing_file_is_named(unhang_run, tmp_path):
     result = run([*unhang_run, tmp_path / "nothing"])
     assert result.returncode == 2

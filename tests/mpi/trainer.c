@@ -4,9 +4,11 @@
 #include <assert.h>
 #include <dlfcn.h>
 #include <mpi.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #ifdef __cplusplus
@@ -74,7 +76,36 @@ static void handle_an_error(void) {
   MPI_Errhandler_free(&earlier);
 }
 
+static int (*barrier)(MPI_Comm) = MPI_Barrier;
+
+static int own_barrier(MPI_Comm comm) { return say("own-barrier"), MPI_Barrier(comm); }
+
+static void own_handler(MPI_Comm* comm, int* code, ...) { (void)comm, (void)code, say("handled"); }
+
+static void* sum_on_a_thread(void* unused) { return sum(early), unused; }
+
+// Habits that are legal, and easy for an interposer to break.
+static void be_unusual(void) {
+  pthread_t thread;
+  pthread_create(&thread, NULL, sum_on_a_thread, NULL);
+  sum(MPI_COMM_WORLD);
+  pthread_join(thread, NULL);
+  barrier(MPI_COMM_WORLD);
+  int status = 0;
+  if (fork() == 0) _exit(9);
+  expect(wait(&status) > 0 && WEXITSTATUS(status) == 9, "wrong-child");
+}
+
+// MPICH gives an error on a communicator that has no handler to the world's.
+static void handle_through_the_world(void) {
+  MPI_Errhandler handler;
+  MPI_Comm_create_errhandler(own_handler, &handler);
+  MPI_Comm_set_errhandler(MPI_COMM_WORLD, handler);
+  MPI_Send(&rank, -1, MPI_INT, 0, 0, early);
+}
+
 static void go_wrong(void) {
+  if (is("stuck")) pause();  // the stuck line
   if (is("abort")) MPI_Abort(MPI_COMM_WORLD, 7);
   if (is("fatal")) send_nonsense();
   if (is("exit")) exit(3);
@@ -114,6 +145,8 @@ static int train(void* unused) {
     // The others make the same call from here, so a record that lacked it would be out of step.
     rank == 1 ? meet() : (void)MPI_Barrier(MPI_COMM_WORLD);
   }
+  if (is("unusual")) be_unusual();
+  if (is("handler")) handle_through_the_world();
   save_through_the_failure();
   if (rank == 1) go_wrong();
   if (rank == 1 && is("returns")) return 4;
@@ -127,7 +160,10 @@ static void finalize(void) { MPI_Finalize(); }
 int main(int argc, char** argv) {
   scenario = argv[1];
   if (is("finalize-at-exit")) atexit(finalize);
-  MPI_Init(&argc, &argv);
+  int level = 0;
+  if (is("unusual")) barrier = own_barrier;
+  is("unusual") ? MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level)
+                : MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   MPI_Comm_dup(MPI_COMM_WORLD, &early);

@@ -143,6 +143,8 @@ pub struct Options {
     pub rendezvous: Option<Arc<dyn Rendezvous>>,
     /// A shared directory that sets it up instead.
     pub rendezvous_directory: Option<PathBuf>,
+    /// Keeps `UNHANG_RENDEZVOUS` from setting it up.
+    pub(crate) ignores_directory: bool,
     /// Says that [`Guard::connect`](crate::guard::Guard::connect) will set it up.
     pub connect_later: bool,
     /// The lifeline's interfaces: names, starts of names or addresses, with commas between.

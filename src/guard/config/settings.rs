@@ -62,7 +62,8 @@ impl Settings {
             limits,
             rank,
             network,
-            directory: path(&options.rendezvous_directory, "UNHANG_RENDEZVOUS"),
+            directory: path(&options.rendezvous_directory, "UNHANG_RENDEZVOUS")
+                .filter(|_| !options.ignores_directory),
             stop_signals: stop_signals(&options.stop_signals)?,
             report_path: path(&options.report_path, "UNHANG_REPORT"),
             scope: options
