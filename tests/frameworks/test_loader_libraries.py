@@ -161,7 +161,9 @@ def shards(tmp_path_factory):
     with webdataset.ShardWriter(f"{folder}/%d.tar", maxcount=16, verbose=0) as writer:
         for number in range(64):
             writer.write({"__key__": f"{number:02}", "cls": number})
-    return lambda: webdataset.WebDataset(f"{folder}/{{0..3}}.tar", shardshuffle=False)
+    return lambda **options: webdataset.WebDataset(
+        f"{folder}/{{0..3}}.tar", shardshuffle=False, **options
+    )
 
 
 @KINDS
@@ -188,3 +190,20 @@ def test_an_unseeded_webdataset_says_that_it_cannot_resume(shards, context):
         loader.load_state_dict(state)
     loader.load_state_dict(state, strict=False)
     assert len(list(loader)) == 15
+
+
+def test_a_released_state_and_a_resampled_webdataset_still_resume(shards, monkeypatch):
+    endless = DataLoader(shards(resampled=True).shuffle(10), None)
+    next(iter(endless))
+    endless.load_state_dict(endless.state_dict())
+    assert len(list(itertools.islice(endless, 70))) == 70
+
+    loader = DataLoader(shards().shuffle(10), None)
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="cannot resume"):
+        with monkeypatch.context() as patch:
+            patch.setattr("unhang.torch._loader.state.VERSION", 1)
+            state = loader.state_dict()
+    with pytest.warns(UserWarning, match="drops and repeats samples"):
+        loader.load_state_dict(state)
+    assert len(list(loader)) == 63

@@ -124,6 +124,25 @@ def test_other_globals_of_worker_init_fn_are_warned_of():
         assert len(list(DataLoader(range(3), num_workers=2, worker_init_fn=set_global))) == 3
 
 
+class Logs(Sharded):
+    def __iter__(self):
+        self.shard = shard
+        return iter(range(data.get_worker_info().id, 6, 2))
+
+
+class HasItsOwn(Sharded):
+    shard = 0
+
+    def __iter__(self):
+        return iter([self.shard])
+
+
+@pytest.mark.parametrize("dataset", [Logs(6), HasItsOwn(6)])
+def test_a_global_that_splits_nothing_stops_nothing(dataset):
+    with pytest.warns(UserWarning, match="the global shard"):
+        assert list(DataLoader(dataset, num_workers=2, worker_init_fn=set_global))
+
+
 def test_code_that_needs_a_main_thread_is_told_of_processes():
     dataset = Calls(1, lambda _: signal.signal(signal.SIGALRM, signal.SIG_DFL))
     with pytest.raises(ValueError) as caught:

@@ -196,6 +196,40 @@ def test_persistent_workers_serve_the_next_pass_after_a_break():
     loader.close()
 
 
+def test_a_worker_that_ends_as_it_writes_leaves_no_thread():
+    is_writing = FORK.Semaphore(0)
+
+    def write_half(_):
+        replies = sys._getframe()
+        while "data_queue" not in replies.f_locals:
+            replies = replies.f_back
+        os.write(replies.f_locals["data_queue"]._writer.fileno(), b"\0\1\0\0half")
+        is_writing.release()
+        threading.Event().wait()
+
+    with iter(make(range(1), num_workers=1, worker_init_fn=write_half)):
+        assert is_writing.acquire(timeout=60)
+    wait_until(lambda: not unhang.census(), "the thread that was receiving")
+
+
+def test_a_death_is_noticed_while_another_worker_keeps_up():
+    class Endless(data.IterableDataset):
+        def __iter__(self):
+            return itertools.count() if data.get_worker_info().id == 0 else os._exit(3)
+
+    with iter(make(Endless(), in_order=False)) as batches:
+        with pytest.raises(RuntimeError, match="exit code 3"):
+            wait_until(lambda: next(batches) is None, "the error")
+
+
+def test_an_error_of_the_samplers_costs_no_batch_that_was_loaded():
+    sampler = map(lambda index: index + 0 // (index - 2), range(5))  # noqa: C417
+    batches = iter(make(range(5), sampler=sampler, num_workers=1))
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [0, 1, 3, 4]
+
+
 RANK = """
 import os, sys, threading, torch, unhang.torch
 

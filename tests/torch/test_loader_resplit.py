@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import types
 import warnings
 
 import pytest
@@ -177,11 +178,72 @@ def test_a_process_says_when_a_streams_random_numbers_do_not_resume():
     [(None, lambda self, count: {}), ("fork", lambda self: {"seek": lambda: None})],
     ids=["takes arguments", "cannot be pickled"],
 )
-@pytest.mark.filterwarnings("ignore:.*left out of the loader's state")
 def test_a_state_that_cannot_be_taken_costs_no_batch(context, state_dict):
     dataset = type("Odd", (Buffered,), {"state_dict": state_dict})()
     loader = DataLoader(dataset, 4, num_workers=1, multiprocessing_context=context)
     with pytest.warns(UserWarning, match="cannot be used.*read the dataset again"):
+        warnings.filterwarnings("ignore", ".*left out of the loader's state")
         first = plain(itertools.islice(loader, 1))
         loader.load_state_dict(loader.state_dict())
         assert first + plain(loader) == [[3, 2, 1, 0], [7, 6, 5, 4], [11, 10, 9, 8]]
+
+
+def test_the_number_of_ranks_may_be_known_only_after_the_load(monkeypatch):
+    def with_ranks(count):
+        monkeypatch.setattr("unhang.torch._loader.history._world_size", lambda: count)
+
+    with_ranks(8)
+    loader = DataLoader(Sharded(6), 2)
+    next(iter(loader))
+    state = loader.state_dict()
+    with_ranks(1)
+    loader.load_state_dict(state)
+    with pytest.raises(ValueError, match="one of 8 ranks"):
+        iter(loader)
+    with_ranks(8)
+    assert plain(loader) == [[2, 3], [4, 5]]
+
+
+def test_a_rank_with_more_batches_than_the_saving_one_keeps_them(monkeypatch):
+    loader = DataLoader(range(9), None, sampler=range(1, 9, 2), num_workers=2)
+    list(itertools.islice(loader, 2))
+    state = loader.state_dict()
+    monkeypatch.setattr(History, "rank", staticmethod(lambda: 1))
+    longer = DataLoader(range(9), None, sampler=range(0, 9, 2))
+    with pytest.warns(UserWarning, match="state of rank 0"):
+        longer.load_state_dict(state)
+    assert list(longer) == [4, 6, 8]
+
+
+class ByShard(data.IterableDataset):
+    """Its state is the shard that it is in, which after an epoch is the last."""
+
+    def __init__(self, start=0, epochs=10):
+        self.start, self.shard = start, 0
+        self.options = types.SimpleNamespace(epoch=epochs, rng=random.Random())
+
+    def __iter__(self):
+        start, self.start = int(self.start), type(self.start)(0)
+        for self.shard in range(start, 4):
+            yield self.shard
+
+    def state_dict(self):
+        return {"shard": self.shard}
+
+    def load_state_dict(self, state):
+        self.start = type(self.start)(state["shard"])
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_state_from_an_epochs_end_cuts_the_next_short_only_aloud(options):
+    def next_epoch(start):
+        loader = DataLoader(ByShard(start), None, **options)
+        resumed = DataLoader(ByShard(start, epochs=20), None, **options)
+        list(loader)
+        resumed.load_state_dict(loader.state_dict())
+        assert resumed.dataset.options.epoch == 20
+        return list(resumed)
+
+    assert next_epoch(0) == [0, 1, 2, 3]
+    with pytest.warns(UserWarning, match="had 1 batches, and the one before the save had 4"):
+        next_epoch("0")

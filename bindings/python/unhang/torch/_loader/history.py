@@ -105,17 +105,35 @@ def _fit_samples(saved: Saved, position: Position, loader: Any, layout: dict[str
     was |= {name: layout[name] for name in names}
 
 
+def _check_shuffles(saved: Saved, dataset: Any) -> None:
+    if not libraries.shuffles_by_the_clock(dataset):
+        return
+    if saved.layout["world size"] is not None:
+        raise ValueError(UNREPEATED)
+    # Version 1 gave no warning as it saved.
+    warn(
+        "this epoch drops and repeats samples, as WebDataset's shuffle() has no seed and does not "
+        "repeat the order that it gave before the save: write shuffle(size, seed=...)"
+    )
+
+
+def _fit_ranks(saved: Saved, layout: dict[str, Any], strict: bool) -> None:
+    if (was := saved.layout["world size"]) in (None, layout["world size"]):
+        return
+    if strict:
+        raise ValueError(
+            f"the loader's state was saved in mid-epoch by one of {was} ranks, and the rest of an "
+            f"iterable dataset cannot be dealt to {layout['world size']}. To begin that epoch "
+            "again, call load_state_dict(state, strict=False)"
+        )
+    saved.position, saved.workers = None, []
+
+
 def _fit_stream(saved: Saved, layout: dict[str, Any], strict: bool) -> None:
     """A stream is split between ranks and workers in a way that only the dataset knows."""
     was = saved.layout
-    if was["world size"] not in (None, layout["world size"]):
-        if strict:
-            raise ValueError(
-                f"the loader's state was saved in mid-epoch by one of {was['world size']} ranks, "
-                f"and the rest of an iterable dataset cannot be dealt to {layout['world size']}. "
-                "To begin that epoch again, call load_state_dict(state, strict=False)"
-            )
-        saved.position, saved.workers = None, []
+    _fit_ranks(saved, layout, strict)
+    if saved.position is None:
         return
     check_fits(saved, layout, "dataset size", "batch_size")
     if not (was["num_workers"] and layout["num_workers"]):
@@ -134,6 +152,7 @@ class History:
     _dataset_state: Any = None  # an iterable dataset's own, as the epoch began
     _states_before: Sequence[Any] = ()  # see `Plan`
     _is_resumed = False
+    _expected_batches = 0  # after a dataset's own state from an epoch's end was loaded
     reads_for_all_ranks = False  # so their number does not matter
 
     def __init__(self) -> None:
@@ -160,6 +179,21 @@ class History:
         assert self._seed is not None
         return self._seed, self._number
 
+    def check_ranks(self, loader: Any) -> None:
+        """A state may be loaded before there is a process group to say how many there are."""
+        saved = self.loaded
+        if saved is not None and saved.position is not None and _is_iterable(loader):
+            _fit_ranks(saved, _layout(loader), self._strict)
+
+    def end_epoch(self) -> None:
+        position, expected, self._expected_batches = self.position, self._expected_batches, 0
+        if position is not None and position.consumed < expected:
+            warn(
+                f"this epoch had {position.consumed} batches, and the one before the save had "
+                f"{expected}. If the dataset took its state from that epoch's end for a place in "
+                "this one, samples were lost: have state_dict() then give the next epoch's start"
+            )
+
     def choose_generators(self) -> None:
         """Decides whether the coming epoch draws on the global generators or a private stream."""
         if self.loaded is not None:
@@ -173,8 +207,11 @@ class History:
     def begin_epoch(self, loader: Any) -> Order:
         saved, self.loaded = self.loaded, None
         self._is_resumed = saved is not None
+        self._expected_batches = 0
         if saved is not None:
             self._dataset_state = saved.now.state
+            if self._states_before or any(it.state is not None for it in saved.workers):
+                self._expected_batches = saved.layout.get("batches of the last epoch", 0)
         elif _is_iterable(loader):
             self._dataset_state = self._state_for_next_epoch(loader)
             if loader._worker_group is not None and not self._was_whole(loader):
@@ -250,6 +287,8 @@ class History:
         if position is not None:
             position.fingerprint = fingerprint(position.ends) if position.drawn else None
         if _is_iterable(loader):
+            if position is None and self.position is not None:
+                layout["batches of the last epoch"] = self.position.consumed
             now.own |= _published_epoch(loader.dataset)
             now.state = self._dataset_state if position else self._state_for_next_epoch(loader)
             if position is not None and position.shares:
@@ -277,17 +316,15 @@ class History:
         if has_ended and saved.position is not None:
             self._leave_epoch(loader, saved, saved.position.consumed == _length(loader))
         check_fits(saved, layout, "dataset kind")
+        if layout["world size"] == 1 and not (dist.is_available() and dist.is_initialized()):
+            layout["world size"] = saved.layout["world size"]  # `check_ranks` will know
         is_other_world = saved.layout["world size"] not in (None, layout["world size"])
         if not (_is_iterable(loader) and is_other_world):  # its size may be that of a rank's part
             check_fits(saved, layout, "dataset size")
         was_distributed = saved.layout["num_replicas"] is not None
         if saved.position is not None and _is_iterable(loader):
-            if (
-                strict
-                and saved.position.consumed
-                and libraries.shuffles_by_the_clock(loader.dataset)
-            ):
-                raise ValueError(UNREPEATED)
+            if strict and saved.position.consumed:
+                _check_shuffles(saved, loader.dataset)
             _fit_stream(saved, layout, strict)
         elif saved.position is not None:
             _fit_samples(saved, saved.position, loader, layout)
@@ -342,5 +379,7 @@ class History:
     def _leave_epoch(loader: Any, saved: Saved, is_whole: bool) -> None:
         position, saved.position = saved.position, None
         saved.epoch += 1
+        if position is not None and is_whole:
+            saved.layout["batches of the last epoch"] = position.consumed
         if position is not None and position.shares and not loader.num_workers:
             saved.now.state = position.shares[0].state if is_whole else None

@@ -173,6 +173,8 @@ class LoaderIterator(Iterator[Any]):
         if batch is END:
             self._position.finished = not self._closed
             self.close()
+            if self._position.finished:
+                self._loader._history.end_epoch()
             raise self._ending()
         if type(batch) is Failure:
             self._uncollected.collect()

@@ -34,9 +34,16 @@ def forget_loaded_state(dataset: Any) -> None:
         stream.load_state_dict({})
 
 
+def is_resampled(dataset: Any) -> bool:
+    """WebDataset then draws shards with replacement, so no order of them loses a sample."""
+    return any(
+        _parts(dataset, "webdataset", it) for it in ("ResampledShards", "ResampledShardList")
+    )
+
+
 def shuffles_by_the_clock(dataset: Any) -> bool:
     """WebDataset's `shuffle` seeds itself from the time, unless it is given a seed."""
-    return any(
+    return not is_resampled(dataset) and any(
         getattr(stage.f, "__name__", "") == "_shuffle"
         and len(stage.args) < 3
         and stage.kw.get("seed") is None

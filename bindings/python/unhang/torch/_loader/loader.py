@@ -163,6 +163,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self.persistent_workers and (is_iterable or self.multiprocessing_context is not None):
             self._end_passes("a newer one has taken its workers")
         self._history.held = None
+        self._history.check_ranks(self)
         self._history.choose_generators()
         # A resumed epoch begins at its first batch: Lightning calls `set_epoch` after `iter`.
         iterator = LoaderIterator(self, lazy=self._history.loaded is not None)

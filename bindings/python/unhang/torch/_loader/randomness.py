@@ -98,8 +98,13 @@ def write_globals(states: States) -> None:
         write_state(_GLOBALS[name], states[name])
 
 
-def is_epoch(name: str, value: Any) -> bool:
-    return name in ("epoch", "_epoch") and type(value) is int
+def is_epoch(owner: object, name: str, value: Any) -> bool:
+    """Only that of a source of samples counts. In a script's options it is the number of epochs."""
+    if name not in ("epoch", "_epoch") or type(value) is not int:
+        return False
+    kind = type(owner)
+    is_a_source = any(hasattr(kind, method) for method in ("set_epoch", "__iter__", "__getitem__"))
+    return (is_a_source and not issubclass(kind, Mapping)) or kind.__name__ == "detshuffle"
 
 
 def read_own(owners: Mapping[str, object]) -> States:
@@ -107,7 +112,7 @@ def read_own(owners: Mapping[str, object]) -> States:
     states = {}
     for path, owner in owners.items():
         for name, value in list(getattr(owner, "__dict__", {}).items()):
-            if is_epoch(name, value):
+            if is_epoch(owner, name, value):
                 states[f"{path}.{name}"] = value
             elif is_own_generator(value):
                 states[f"{path}.{name}"] = read_state(value)

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 from unhang._errors import describe
 from unhang._native import Uncollected
 
-from . import libraries, marks
+from . import libraries, marks, survey
 from .fetch import END, Failure, Pack
 from .state import Share
 from .worker import Worker
 
+_STATE = "state between epochs"
 UNREPEATED = (
     "cannot resume in mid-epoch: the dataset does not repeat the order that it gave before the "
     "save, so samples would be dropped and repeated. Give every shuffle a seed, as in WebDataset's "
@@ -58,9 +59,14 @@ def state_between_epochs(dataset: Any) -> Any:
     if not is_stateful(dataset) or libraries.state_is_only_a_place(dataset):
         return None
     try:
-        return copy.deepcopy(dataset.state_dict())
+        state = copy.deepcopy(dataset.state_dict())
     except Exception:  # some have a state only while they are iterated
         return None
+    return {_STATE: state, "numbers": _numbers(dataset)}
+
+
+def _numbers(dataset: Any) -> dict[str, int]:
+    return {name: it for name, it in survey.attributes(dataset).items() if type(it) is int}
 
 
 def load_between_epochs(dataset: Any, state: Any) -> list[Any]:
@@ -68,8 +74,18 @@ def load_between_epochs(dataset: Any, state: Any) -> list[Any]:
     if state is None or not is_stateful(dataset) or libraries.state_is_only_a_place(dataset):
         return []
     before = state_between_epochs(dataset)
+    state, numbers = (state[_STATE], state["numbers"]) if _is_wrapped(state) else (state, {})
+    unloaded = _numbers(dataset)
     dataset.load_state_dict(copy.deepcopy(state))  # it may keep and change it
+    # A load that also notes where to start would begin the next epoch near the last one's end.
+    for name, loaded in _numbers(dataset).items():
+        if loaded != unloaded.get(name) and name in numbers:
+            vars(dataset)[name] = numbers[name]
     return [before]
+
+
+def _is_wrapped(state: Any) -> bool:
+    return type(state) is dict and _STATE in state
 
 
 class Reader:
@@ -210,6 +226,7 @@ class Reader:
 
     def _check_replay(self, goal: Share, sample: Any) -> None:
         differs = goal.mark not in (None, self._mark)
+        differs = differs and not libraries.is_resampled(self.worker.dataset)
         if differs and marks.has_a_key(sample):
             raise ValueError(UNREPEATED)
         if differs:

@@ -98,7 +98,7 @@ class Saved:
         """Keeps only what holds for every rank: the counts, the epoch, and perhaps the order."""
         starts = list(self.workers)
         if (position := self.position) is not None:
-            position.fingerprint = None
+            position.fingerprint, position.drained = None, False
             if not keep_order:
                 position.shuffle_seed = None
                 starts += [position.start] if position.start else []

@@ -84,7 +84,7 @@ def owners(roots: Mapping[str, object], through_code: bool = False) -> dict[str,
     for path, part in found.items():
         above, _, name = path.rpartition(".")
         if not is_own_generator(part):
-            if any(itertools.starmap(is_epoch, attributes(part).items())):
+            if any(is_epoch(part, *item) for item in attributes(part).items()):
                 holders[path] = part
         elif attributes(found.get(above)).get(name) is part:
             holders[above] = found[above]

@@ -37,6 +37,7 @@ class Mail:
         self._uncollected = uncollected
         self._timeout = loader.timeout or None
         self._unread = [collections.deque[Reply]() for _ in range(group.count)]
+        self._next_look = 0.0
         self._starting = set(range(group.count))
         self._is_resumed = len(position.shares) == group.count
         self.replies = group.begin_pass(pack, uncollected, (self.depth + 1) * group.count)
@@ -89,6 +90,10 @@ class Mail:
 
     def take(self, workers: list[int], what: str) -> Reply:
         """The next reply of the first of these workers, or of any of them if order is free."""
+        # The other workers may never keep the trainer waiting long enough to look.
+        if not self.in_order and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _LOOK_FOR_DEATHS_SECONDS
+            self.group.check()
         due = workers[:1] if self.in_order else workers
         self._wait(lambda: any(self._unread[index] for index in due), due[0], what)
         return next(self._unread[index] for index in due if self._unread[index]).popleft()
@@ -122,6 +127,7 @@ class ProcessIndexed(Indexed, _Epoch):
         super().__init__(order, position)
         self._mail = mail
         self._due: list[int] = []  # the worker of each batch in flight
+        self._taken: Reply | None = None  # outlives an error of the sampler's
         for _ in range(mail.depth * mail.group.count):
             self._top_up(None)
 
@@ -136,10 +142,12 @@ class ProcessIndexed(Indexed, _Epoch):
         self._note(None)
         if not self._due:
             return END
-        reply = self._mail.take(self._due, f"batch {min(self._position.owed)}")
+        what = f"batch {min(self._position.owed)}"
+        reply = self._taken = self._taken or self._mail.take(self._due, what)
         assert reply.number is not None and reply.read is not None
-        self._due.remove(reply.worker)
         self._top_up(None if self._mail.in_order else reply.worker)
+        self._due.remove(reply.worker)
+        self._taken = None
         self._note(reply)
         return self._deliver(reply.number, reply.read.batch)
 

@@ -48,6 +48,8 @@ class _Workers(_MultiProcessingDataLoaderIter):
         except BaseException:
             self._shutdown_workers()
             raise
+        # Or the rest of a batch whose worker ended as it wrote would be waited for for ever.
+        self._worker_result_queue._writer.close()  # type: ignore[attr-defined]
         signal_handling._remove_worker_pids(id(self))  # type: ignore[attr-defined]
 
     def _still_running(self, seconds: float) -> list[Any]:

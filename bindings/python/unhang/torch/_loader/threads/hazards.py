@@ -7,6 +7,7 @@ warning, what would lose samples gets an error, and both name the cure.
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import inspect
 import io
@@ -169,16 +170,31 @@ class ProcessWide:
                 "worker's value"
             )
             cure = f"Keep it on get_worker_info().dataset, or {USE_PROCESSES}"
-            if is_plain and isinstance(self._dataset, IterableDataset) and self._reads(name):
+            is_read = self._reads(kind, name)
+            if is_plain and is_read and not self._may_split_otherwise():
                 raise RuntimeError(f"{text}, so they would all read the same samples. {cure}")
-            if self._reads(name) or kind == "the global":
+            if is_read or kind == "the global":
                 warn(f"{text}, which may change their batches. {cure}")
 
-    def _reads(self, name: str) -> bool:
-        """Whether the dataset's code mentions it. WebDataset reads its worker's id from WORKER."""
+    def _code(self) -> list[tuple[Any, Any]]:
+        """The dataset's code objects, each with its globals."""
         methods = [it for kind in type(self._dataset).__mro__ for it in vars(kind).values()]
         parts = survey.parts({"": self._dataset}, through_code=True).values()
-        codes = [it.__code__ for it in (*methods, *parts) if inspect.isfunction(it)]
-        for code in codes:
-            codes += filter(inspect.iscode, code.co_consts)
-        return name == "WORKER" or any(name in it.co_names or name in it.co_consts for it in codes)
+        found = [
+            (it.__code__, it.__globals__) for it in (*methods, *parts) if inspect.isfunction(it)
+        ]
+        for code, names in found:
+            found += [(inner, names) for inner in code.co_consts if inspect.iscode(inner)]
+        return found
+
+    def _reads(self, kind: str, name: str) -> bool:
+        if kind != "the global":  # WebDataset takes its worker's id from WORKER
+            return name == "WORKER" or any(name in code.co_consts for code, _ in self._code())
+        own = [code for code, names in self._code() if names is self._globals]
+        steps = (step for code in own for step in dis.get_instructions(code))
+        return any(step.opname == "LOAD_GLOBAL" and step.argval == name for step in steps)
+
+    def _may_split_otherwise(self) -> bool:
+        named = [self._names, *(code.co_names for code, _ in self._code())]
+        is_told_its_id = any("get_worker_info" in names for names in named)
+        return is_told_its_id or not isinstance(self._dataset, IterableDataset)
