@@ -188,7 +188,11 @@ class Stage:
     def unpack(self, packed: tuple[Any, Any]) -> Any:
         """On the trainer's thread: gives the batch on the device, without waiting for it."""
         outline, batch = packed
-        flat = None if batch is None else on_device(batch, self.device)
+        flat = None
+        if batch is not None:
+            # With no GIL, dropping it would leave its slot held until its worker next runs.
+            with batch:
+                flat = on_device(batch, self.device)
 
         def arrive(leaf: Any) -> Any:
             if isinstance(leaf, _Field):
