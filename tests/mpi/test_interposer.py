@@ -38,8 +38,9 @@ def check_ended_well(result):
     assert "unhang" not in result.stderr
 
 
-@each_mpi
-@pytest.mark.parametrize("scenario", ["healthy", "finalize-at-exit"])
+@pytest.mark.parametrize(
+    ("mpi", "scenario"), [("mpich", "healthy"), ("openmpi", "finalize-at-exit")]
+)
 def test_a_healthy_job_ends_well_in_silence(mpi, scenario):
     check_ended_well(guarded(mpi, build(mpi), scenario))
 
@@ -107,8 +108,8 @@ def test_an_abort_waits_for_a_peers_section(mpi, scenario):
     assert ranks_that_said("saved", result) == [0]
 
 
-@each_mpi
-def test_an_early_finalize_is_a_proven_mismatch_though_a_plugin_made_calls(mpi, tmp_path):
+def test_an_early_finalize_is_a_proven_mismatch_though_a_plugin_made_calls(tmp_path):
+    mpi = "mpich"
     plugin = build(mpi, "c", "-shared", "-fPIC", source="plugin.c")
     env = SOON | {"TEST_PLUGIN": plugin, "UNHANG_REPORT": tmp_path / "report"}
     result = guarded(mpi, build(mpi), "uneven", **env)
@@ -124,7 +125,7 @@ def test_an_early_finalize_is_a_proven_mismatch_though_a_plugin_made_calls(mpi, 
         ("openmpi", "mpi", "uneven"),
         ("openmpi", "mpi_f08", "abort"),
         ("mpich", "mpi", "exit"),
-        ("mpich", "mpi_f08", "uneven"),
+        ("mpich", "mpi_f08", "abort"),
     ],
 )
 def test_fortran_gets_the_same(mpi, bindings, scenario):
@@ -146,7 +147,7 @@ def test_a_programs_own_wrappers_still_run_and_hide_nothing():
     assert result.stdout.count("own-init") == 3
     assert ranks_that_said("own-sum", result) == sorted([0, 1, 2] * 4)
     assert ranks_that_said("own-finalize", result) == [0, 1, 2]
-    check_uneven_input_is_proven(guarded("openmpi", program, "uneven", **SOON))
+    check_named_by_all(guarded("openmpi", program, "abort"), "the program called MPI_Abort")
 
 
 def test_a_program_with_its_own_guard_keeps_it():

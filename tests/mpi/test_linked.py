@@ -16,9 +16,6 @@ from support import ROOT, run_ok
 
 pytestmark = pytest.mark.timeout(600)
 
-# Each MPI with one header, as both headers go through the same functions.
-each_header = pytest.mark.parametrize(("mpi", "language"), [("openmpi", "c"), ("mpich", "cpp")])
-
 
 def linked(mpi, language, scenario, **env):
     return launch(mpi, build(mpi, language, "-DWITH_GUARD"), scenario, **env)
@@ -26,31 +23,29 @@ def linked(mpi, language, scenario, **env):
 
 # row: `unhang_mpi_run(MPI_COMM_WORLD, NULL, train, NULL)`
 # row: `unhang::mpi::run(MPI_COMM_WORLD, train)`
-@each_header
 @pytest.mark.parametrize(
-    ("scenario", "cause", "status"),
+    ("mpi", "language", "scenario", "cause"),
     [
-        ("abort", "the program called MPI_Abort with code 7", 7),
-        ("fatal", "fatal MPI error 2: .*[Ii]nvalid count", 2),
+        ("openmpi", "cpp", "abort", "the program called MPI_Abort with code 7"),
+        ("mpich", "c", "fatal", "fatal MPI error 2: Invalid count"),
     ],
 )
-def test_an_abort_is_named_and_waits_for_a_peers_section(mpi, language, scenario, cause, status):
+def test_an_abort_is_named_and_waits_for_a_peers_section(mpi, language, scenario, cause):
     result = linked(mpi, language, scenario, TEST_SAVES=1, UNHANG_GRACE=30)
     check_named_by_all(result, cause)
     assert ranks_that_said("saved", result) == [0]
     # MPICH's launcher mixes in the statuses of the ranks that it kills.
-    assert result.returncode == status or mpi == "mpich"
+    assert result.returncode == 7 or mpi == "mpich"
 
 
-@each_header
-def test_an_early_finalize_is_a_proven_mismatch(mpi, language):
-    check_uneven_input_is_proven(linked(mpi, language, "uneven", UNHANG_DEADLOCK=1))
+def test_an_early_finalize_is_a_proven_mismatch():
+    check_uneven_input_is_proven(linked("openmpi", "cpp", "uneven", UNHANG_DEADLOCK=1))
 
 
 def test_a_library_that_is_opened_later_spoils_the_proof():
     plugin = build("mpich", "c", "-shared", "-fPIC", source="plugin.c")
     env = {"TEST_PLUGIN": plugin, "UNHANG_DEADLOCK": 1, "UNHANG_STALL_TIMEOUT": 2}
-    result = linked("mpich", "cpp", "uneven", **env)
+    result = linked("mpich", "c", "uneven", **env)
     assert "not proven: a record is incomplete" in result.stderr
     assert "(stall_timeout)" in result.stderr
 

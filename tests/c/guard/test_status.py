@@ -271,7 +271,7 @@ def test_a_guard_with_no_socket_is_told_from_a_process_with_no_guard(ask):
         (["status", "--svg"], 2, "missing argument"),
         (["status", "--jsn"], 2, "--jsn"),
         (["doctor", "now"], 2, "now"),
-        (["run", "train.py"], 2, "comes with the Python package"),
+        (["run", "train.py"], 2, "cannot find"),
         ([], 2, "a command is missing"),
     ],
 )
