@@ -49,6 +49,7 @@ TARGETS = [
     (r"Recording as a share", [(1, None)]),
     (r".*GIL held to last exit", [(1.3, None)]),
     (r".* to last exit", [(0.3, None)]),
+    (r"Time added to a death", [(200, None)]),
 ]
 
 

@@ -27,6 +27,7 @@ BENCHMARKS = {
     "status": ([], None),
     "sampling": ([], None),
     "faults": (["--repeats", "3"], None),
+    "deaths": ([], None),
     "culprit": (["--repeats", "3"], None),
     "cuda_feed": ([], None),
 }

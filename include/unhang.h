@@ -2918,8 +2918,9 @@ unhang_status unhang_set_awaited_worker(int64_t pid);
  *
  * It starts one thread, which sleeps until then, and answers only this user and root. If `entry`
  * names a function, the main thread's stack is shown from below it, without the frames that a fork
- * has copied from the rank. A second call does nothing. It gives `UNHANG_EXHAUSTED` if the system
- * refuses the thread or its socket.
+ * has copied from the rank. If the worker crashes, its rank's next failure says where. A second
+ * call only covers the handlers for a crash that the worker has installed since. It gives
+ * `UNHANG_EXHAUSTED` if the system refuses the thread or its socket.
  *
  * # Safety
  *

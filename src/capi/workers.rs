@@ -6,7 +6,7 @@ use super::boundary::call;
 use super::pointers;
 use super::status::unhang_status;
 use crate::status::{in_worker, workers};
-use crate::{Error, Result, text};
+use crate::{Error, Result, guard, text};
 
 const NAME_LIMIT: usize = 256;
 
@@ -57,8 +57,9 @@ pub extern "C" fn unhang_set_awaited_worker(pid: i64) -> unhang_status {
 ///
 /// It starts one thread, which sleeps until then, and answers only this user and root. If `entry`
 /// names a function, the main thread's stack is shown from below it, without the frames that a fork
-/// has copied from the rank. A second call does nothing. It gives `UNHANG_EXHAUSTED` if the system
-/// refuses the thread or its socket.
+/// has copied from the rank. If the worker crashes, its rank's next failure says where. A second
+/// call only covers the handlers for a crash that the worker has installed since. It gives
+/// `UNHANG_EXHAUSTED` if the system refuses the thread or its socket.
 ///
 /// # Safety
 ///
@@ -68,6 +69,6 @@ pub unsafe extern "C" fn unhang_child_answer(entry: *const c_char) -> unhang_sta
     call(|| {
         // SAFETY: a C string or NULL.
         let entry = unsafe { pointers::text(entry) };
-        in_worker::answer(entry.unwrap_or_default())
+        in_worker::answer(entry.unwrap_or_default(), guard::last_words_in_a_worker())
     })
 }

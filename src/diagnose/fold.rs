@@ -94,6 +94,21 @@ pub fn place(frame: &Frame) -> String {
     }
 }
 
+/// The innermost line of Python and the innermost native function, the user's own where there is one.
+pub fn innermost_places(frames: &[Frame]) -> [Option<&Frame>; 2] {
+    let of = |language| {
+        frames
+            .iter()
+            .rev()
+            .filter(move |it| it.language == language)
+    };
+    let own = |language| of(language).find(|it| !it.is_library);
+    let python = own(Language::Python).or(of(Language::Python).next());
+    let library =
+        || of(Language::Native).find(|it| it.module.is_some() && tells(it, python.is_some()));
+    [python, own(Language::Native).or_else(library)]
+}
+
 /// Whether a person would know this library function as the one that was called.
 fn tells(frame: &Frame, is_under_python: bool) -> bool {
     let name = frame.function.as_str();

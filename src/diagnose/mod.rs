@@ -24,6 +24,7 @@ mod words;
 pub use ends::not_started;
 pub use evidence::{Absence, Evidence, Silence};
 pub use finding::{Finding, Kind};
+pub(crate) use fold::{file_name, innermost_places, phrases};
 pub use item::{Item, Life, Phase, Progress, WORKER_KIND, is_unhangs};
 pub use pace::{Course, counts};
 pub use status::Status;

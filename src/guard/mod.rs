@@ -32,7 +32,8 @@ pub use api::{
     protect, raise, set_label, step, watch_signals,
 };
 pub(crate) use api::{
-    failing_since, is_ahead_of_others, is_held_by_another_rank, leave_group, longest_section_beside,
+    failing_since, is_ahead_of_others, is_held_by_another_rank, last_words_in_a_worker,
+    leave_group, longest_section_beside,
 };
 pub use config::{Failure, Hook, OnDeadline, Options, Probe, Rendezvous, is_disabled};
 pub(crate) use config::{Group, HookKind, Limits, Sample, interfaces};

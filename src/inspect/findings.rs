@@ -84,7 +84,7 @@ impl Findings {
 }
 
 /// Code that was generated at run time. Its address would differ from process to process.
-fn outside_any_module() -> Frame {
+pub fn outside_any_module() -> Frame {
     Frame {
         file: None,
         line: None,

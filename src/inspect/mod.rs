@@ -5,6 +5,7 @@
 //! knows nothing of the guard, the lifeline or how stacks are shown.
 
 mod bounds;
+pub(crate) mod crash;
 mod elf;
 mod findings;
 mod helper;

@@ -28,8 +28,9 @@ pub use replica::{Replica, Replicas};
 pub(crate) use transport::addresses;
 pub use transport::{NetworkOptions, SharedSecret};
 pub use wire::{
-    Bulletin, CARD_CAPACITY, Card, Cause, CauseKind, Departure, FRAME_LIMIT, Fact, Frame, Holds,
-    Position, RankSet, Secret, StopRound, Verdict,
+    Bulletin, CARD_CAPACITY, Card, Cause, CauseKind, Death, Departure, FRAME_LIMIT, Fact, Frame,
+    Holds, KillCounts, LastWords, MappedFile, Memory, Obituary, Place, Position, RankSet, Secret,
+    Sender, StopRound, Verdict,
 };
 
 pub use crate::os::poll::{Poll, Waker};

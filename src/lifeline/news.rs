@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::query::{Answers, QueryId};
-use super::wire::Position;
+use super::wire::{Death, Position};
 
 /// What [`super::Lifeline::advance`] found. A rank comes with its host.
 #[derive(Debug, PartialEq, Eq)]
@@ -13,6 +13,7 @@ pub enum News {
         generation: u32,
         rank: u32,
         host: String,
+        death: Death,
     },
     EndedUnseen(u32, String),
     Unreachable(u32, String),

@@ -9,7 +9,7 @@ use super::overlay::{LinkId, Memory, Mesh};
 use super::query::{Queries, QueryId};
 use super::replica::Replicas;
 use super::transport::{NetworkOptions, Tcp, Transport};
-use super::wire::{Card, Frame, Position, RankSet};
+use super::wire::{Card, Frame, KillCounts, LastWords, Position, RankSet};
 use crate::Result;
 use crate::os::fork::PerProcess;
 use crate::os::poll::Poll;
@@ -96,6 +96,16 @@ impl Lifeline {
         self.mesh.has_left()
     }
 
+    /// What the neighbours are to say if this rank is lost. Call `send` afterwards.
+    pub fn set_last_words(&mut self, words: Option<LastWords>) {
+        self.mesh.amend_will(Frame::LastWords(words.map(Box::new)));
+    }
+
+    /// What they are to compare if it is lost with no words.
+    pub fn set_kill_counts(&mut self, counts: KillCounts) {
+        self.mesh.amend_will(Frame::KillCounts(counts));
+    }
+
     pub fn start_survey(&mut self, number: u32) {
         let origin = self.card().rank;
         self.mesh.broadcast(&Frame::Survey { origin, number }, None);
@@ -152,13 +162,14 @@ impl Lifeline {
             .filter_map(|(source, frame)| self.take_message(frame, source, now))
             .collect();
         for (finding, card) in report.findings {
-            let (generation, rank, host) = (card.generation, card.rank, card.host);
+            let (generation, rank, host) = (card.generation, card.rank, card.host.clone());
             news.extend(match finding {
                 Finding::Alive => None,
                 Finding::Lost => Some(News::Lost {
                     generation,
                     rank,
                     host,
+                    death: self.mesh.open_will(&card),
                 }),
                 Finding::EndedUnseen => Some(News::EndedUnseen(rank, host)),
                 Finding::Unreachable => Some(News::Unreachable(rank, host)),

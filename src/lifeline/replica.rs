@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::wire::{
-    Bulletin, Card, Cause, Departure, Fact, HoldLimit, Holds, Position, RankSet, StopRound,
+    Bulletin, Card, Cause, Departure, Fact, HoldLimit, Holds, Obituary, Position, RankSet,
+    StopRound,
 };
 
 const GROUP_LIMIT: usize = 1024;
@@ -25,7 +26,10 @@ pub enum Topic {
     Bulletin,
     Departures,
     Finisher,
+    Obituary,
     Cause,
+    Alike,
+    Protected,
     HoldLimits,
     Holds,
     Stop,
@@ -38,7 +42,7 @@ pub enum Topic {
 }
 
 /// A set of topics, one bit each.
-pub type Topics = u16;
+pub type Topics = u32;
 pub const ALL_TOPICS: Topics = Topics::MAX;
 
 impl Topic {
@@ -55,7 +59,10 @@ pub struct Replica {
     /// By the length of the group's name, then the name.
     departures: BTreeMap<(usize, String), Departure>,
     finisher: Option<(u64, Position)>,
+    obituary: Option<Obituary>,
     cause: Option<Cause>,
+    alike: Option<(u64, RankSet)>,
+    protected: RankSet,
     hold_limits: Vec<(HoldLimit, RankSet)>,
     holds: Holds,
     stop: Option<StopRound>,
@@ -104,6 +111,9 @@ impl Replica {
             Fact::Departures(all) => (Topic::Departures, self.absorb_departures(all)),
             Fact::Finisher(time, at) => (Topic::Finisher, self.absorb_finisher(time, at)),
             Fact::Cause(cause) => (Topic::Cause, keep_least(&mut self.cause, cause)),
+            Fact::Obituary(it) => (Topic::Obituary, keep_least(&mut self.obituary, it)),
+            Fact::Alike(likeness, ranks) => (Topic::Alike, self.absorb_alike(likeness, ranks)),
+            Fact::Protected(ranks) => (Topic::Protected, self.protected.absorb(&ranks)),
             Fact::HoldLimits(all) => (Topic::HoldLimits, keep_highest(&mut self.hold_limits, &all)),
             Fact::Holds(holds) => (Topic::Holds, self.absorb_holds(&holds)),
             Fact::Stop(round) => (Topic::Stop, self.absorb_round(round)),
@@ -145,7 +155,18 @@ impl Replica {
             let (time, position) = self.finisher.clone()?;
             Some(Fact::Finisher(time, position))
         });
+        add(Topic::Obituary, &|| {
+            self.obituary.clone().map(Fact::Obituary)
+        });
         add(Topic::Cause, &|| self.cause.clone().map(Fact::Cause));
+        add(Topic::Alike, &|| {
+            self.alike
+                .clone()
+                .map(|(likeness, ranks)| Fact::Alike(likeness, ranks))
+        });
+        add(Topic::Protected, &|| {
+            some(&self.protected).map(Fact::Protected)
+        });
         add(Topic::HoldLimits, &|| {
             (!self.hold_limits.is_empty()).then(|| Fact::HoldLimits(self.hold_limits.clone()))
         });
@@ -180,6 +201,23 @@ impl Replica {
 
     pub fn cause(&self) -> Option<&Cause> {
         self.cause.as_ref()
+    }
+
+    /// The death behind the cause, if there is one.
+    pub fn obituary(&self) -> Option<&Obituary> {
+        self.obituary
+            .as_ref()
+            .filter(|it| self.cause().is_some_and(|cause| it.is_of(cause)))
+    }
+
+    /// A likeness of errors, and the ranks that have raised such a one themselves.
+    pub fn alike(&self) -> Option<&(u64, RankSet)> {
+        self.alike.as_ref()
+    }
+
+    /// Those that had a section open after they had heard of the failure.
+    pub fn protected(&self) -> &RankSet {
+        &self.protected
     }
 
     /// Of the finished ranks, the first with the most collectives.
@@ -284,6 +322,17 @@ impl Replica {
             longest = longest.max((!unstated.is_empty()).then_some(self.holds.longest_ms));
         }
         longest.map(Duration::from_millis)
+    }
+
+    fn absorb_alike(&mut self, likeness: u64, ranks: RankSet) -> bool {
+        match &mut self.alike {
+            Some((kept, _)) if *kept < likeness => false,
+            Some((kept, all)) if *kept == likeness => all.absorb(&ranks),
+            other => {
+                *other = Some((likeness, ranks));
+                true
+            }
+        }
     }
 
     fn absorb_holds(&mut self, offered: &Holds) -> bool {

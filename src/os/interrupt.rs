@@ -116,38 +116,47 @@ extern "C" fn answer(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
         let errno = *libc::__errno_location();
         let (sample, length) = &mut *SLOT.sample.get();
         let machine = &(*context.cast::<libc::ucontext_t>()).uc_mcontext;
-        sample.stack_start = copy_registers(machine, sample).saturating_sub(RED_ZONE);
+        let (pc, sp) = copy_registers(machine, &mut sample.registers);
+        (sample.pc, sample.stack_start) = (pc, sp.saturating_sub(RED_ZONE));
         *length = own_memory::read(sample.stack_start, &mut sample.stack);
         *libc::__errno_location() = errno;
     }
     SLOT.state.store(WRITTEN, SeqCst);
 }
 
-/// Returns the stack pointer.
+/// Returns the instruction pointer and the stack pointer.
 #[cfg(target_arch = "x86_64")]
-fn copy_registers<S>(machine: &libc::mcontext_t, sample: &mut Sample<S>) -> u64 {
+pub(super) fn copy_registers(machine: &libc::mcontext_t, registers: &mut [u64; 32]) -> (u64, u64) {
     use libc::{REG_R8, REG_RAX, REG_RBP, REG_RBX, REG_RCX, REG_RDI, REG_RDX, REG_RSI, REG_RSP};
     let get = |register: c_int| machine.gregs[register as usize] as u64;
     let named = [
         REG_RAX, REG_RDX, REG_RCX, REG_RBX, REG_RSI, REG_RDI, REG_RBP, REG_RSP,
     ];
     let in_order = named.into_iter().chain(REG_R8..REG_R8 + 8);
-    for (kept, register) in sample.registers.iter_mut().zip(in_order) {
+    for (kept, register) in registers.iter_mut().zip(in_order) {
         *kept = get(register);
     }
-    sample.pc = get(libc::REG_RIP);
-    get(REG_RSP)
+    (get(libc::REG_RIP), get(REG_RSP))
 }
 
 #[cfg(target_arch = "aarch64")]
-fn copy_registers<S>(machine: &libc::mcontext_t, sample: &mut Sample<S>) -> u64 {
-    sample.registers[..31].copy_from_slice(&machine.regs);
-    sample.registers[31] = machine.sp;
-    sample.pc = machine.pc;
-    machine.sp
+pub(super) fn copy_registers(machine: &libc::mcontext_t, registers: &mut [u64; 32]) -> (u64, u64) {
+    registers[..31].copy_from_slice(&machine.regs);
+    registers[31] = machine.sp;
+    (machine.pc, machine.sp)
 }
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-fn copy_registers<S>(_: &libc::mcontext_t, _: &mut Sample<S>) -> u64 {
+pub(super) fn copy_registers(_: &libc::mcontext_t, _: &mut [u64; 32]) -> (u64, u64) {
+    (0, 0)
+}
+
+/// The address at which the thread last faulted, which the kernel puts into every signal's context.
+pub(super) fn last_fault(machine: &libc::mcontext_t) -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    return machine.gregs[libc::REG_CR2 as usize] as u64;
+    #[cfg(target_arch = "aarch64")]
+    return machine.fault_address;
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     0
 }

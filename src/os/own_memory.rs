@@ -85,5 +85,8 @@ plain!(
     libc::Elf64_Sym
 );
 
+// SAFETY: it is integers that fill its 128 bytes.
+unsafe impl Plain for libc::siginfo_t {}
+
 // SAFETY: an array adds no padding.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}

@@ -9,6 +9,7 @@ use std::thread::{Builder, JoinHandle};
 
 use super::fork::PerProcess;
 use super::process;
+use super::signal_stack::SignalStack;
 use crate::{Error, Result, Status};
 
 /// The stack for a thread that runs user code: what `pthread_create` gives by default.
@@ -41,6 +42,7 @@ pub fn spawn(
     let started = builder.spawn(move || {
         let _stay = super::thread_sanitizer::inside();
         IS_OURS.set(true);
+        let _for_overflows = SignalStack::install();
         let _listed = Listed::begin();
         body();
     });

@@ -17,7 +17,7 @@ const FLOORS: [RawFd; 4] = [1024, 1000, 512, 3];
 
 /// A descriptor's number, and the file that it stood for when it was opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Identity {
+pub(super) struct Identity {
     fd: RawFd,
     device: libc::dev_t,
     inode: libc::ino_t,
@@ -39,6 +39,19 @@ impl Identity {
     /// Async-signal-safe.
     fn still_holds(self) -> bool {
         Self::of(self.fd) == Some(self)
+    }
+
+    pub fn number_if_it_holds(self) -> Option<RawFd> {
+        self.still_holds().then_some(self.fd)
+    }
+
+    pub fn to_words(self) -> [u64; 3] {
+        [self.fd as u64, self.device, self.inode]
+    }
+
+    pub fn from_words([fd, device, inode]: [u64; 3]) -> Self {
+        let fd = fd as RawFd;
+        Self { fd, device, inode }
     }
 }
 
@@ -165,6 +178,10 @@ impl<T> Unshared<T> {
         } else {
             Err(io::Error::from_raw_os_error(libc::EBADF))
         }
+    }
+
+    pub(super) fn identity(&self) -> Identity {
+        self.identity
     }
 
     /// Its number, for `poll` alone.

@@ -13,6 +13,7 @@ use crate::os::process;
 /// With the version of the protocol.
 const PREFIX: &str = "unhang/1/";
 const WORKER_PREFIX: &str = "unhang-worker/1/";
+const LAST_WORDS_PREFIX: &str = "unhang-last-words/1/";
 /// The ranks of one job agree on all of these.
 const LAUNCH_VARIABLES: [&str; 8] = [
     "UNHANG_JOB_ID",
@@ -130,18 +131,35 @@ fn names(prefix: &str) -> io::Result<BTreeSet<(String, u64)>> {
         .collect())
 }
 
-/// A new name for this process, as some rank's worker.
-pub fn for_worker() -> io::Result<SockAddr> {
+fn for_process(prefix: &str) -> io::Result<SockAddr> {
     let (pid, nonce) = (std::process::id(), getrandom::u32().unwrap_or(0));
-    SockAddr::unix(format!("\0{WORKER_PREFIX}{pid}/{nonce}"))
+    SockAddr::unix(format!("\0{prefix}{pid}/{nonce}"))
 }
 
-/// All workers' sockets, each with the process id that it claims.
-pub fn of_workers() -> Vec<(u32, SockAddr)> {
+/// Each with the process id that it claims.
+fn of_processes(prefix: &str) -> Vec<(u32, SockAddr)> {
     let parse = |(name, _): (String, u64)| {
-        let address = SockAddr::unix(format!("\0{WORKER_PREFIX}{name}")).ok()?;
+        let address = SockAddr::unix(format!("\0{prefix}{name}")).ok()?;
         Some((name.split_once('/')?.0.parse().ok()?, address))
     };
-    let names = names(WORKER_PREFIX).unwrap_or_default();
+    let names = names(prefix).unwrap_or_default();
     names.into_iter().filter_map(parse).collect()
+}
+
+/// A new name for this process, as some rank's worker.
+pub fn for_worker() -> io::Result<SockAddr> {
+    for_process(WORKER_PREFIX)
+}
+
+pub fn of_workers() -> Vec<(u32, SockAddr)> {
+    of_processes(WORKER_PREFIX)
+}
+
+/// A new name for this process, as a rank that takes its workers' last words.
+pub fn for_last_words() -> io::Result<SockAddr> {
+    for_process(LAST_WORDS_PREFIX)
+}
+
+pub fn of_last_words() -> Vec<(u32, SockAddr)> {
+    of_processes(LAST_WORDS_PREFIX)
 }

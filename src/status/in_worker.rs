@@ -1,26 +1,34 @@
-//! Answers for a rank's worker process, on one thread that sleeps until the rank asks.
+//! Answers for a rank's worker process, on one thread that sleeps until the rank asks, or
+//! until the worker crashes.
 //!
 //! It blocks signals, holds up no exit, and leaves a forked child nothing.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
+use super::deaths::Scribe;
+use super::deaths::worker_words::Call;
 use super::listener::Listener;
 use super::protocol::{Reply, Request};
 use super::{address, observe};
 use crate::inspect::{self, Native, Stack};
 use crate::lifeline::RankSet;
-use crate::os::bare_thread;
 use crate::os::fork::PerProcess;
-use crate::os::poll::Poll;
+use crate::os::poll::{Poll, Waker};
+use crate::os::signals::{self, fatal};
+use crate::os::{bare_thread, wakeup};
 use crate::{Error, Result, Status};
 
 /// A rank may have dozens of workers.
 const MOST_THREADS: usize = 64;
 
-/// The main thread's stack is given from below its outermost call of the function `entry`.
-pub fn answer(entry: String) -> Result<()> {
+/// The main thread's stack is given from below its outermost call of the function `entry`. A
+/// crash waits up to `last_words` to tell the rank of itself.
+pub fn answer(entry: String, last_words: Duration) -> Result<()> {
     static ANSWERS: PerProcess<AtomicBool> = PerProcess::new();
     if ANSWERS.get().swap(true, Relaxed) {
+        signals::watch_crashes();
         return Ok(());
     }
     // Bound here, so that the worker's own code never meets a descriptor that is being moved.
@@ -28,7 +36,18 @@ pub fn answer(entry: String) -> Result<()> {
     let started = listener
         .map_err(|why| why.to_string())
         .and_then(|listener| {
-            let thread = bare_thread::spawn(observe::THREAD, move || serve(listener, &entry));
+            let waker = Waker::new()
+                .ok()
+                .filter(|_| !last_words.is_zero())
+                .map(Arc::new);
+            let served = waker.clone();
+            let thread =
+                bare_thread::spawn(observe::THREAD, move || serve(listener, served, &entry));
+            if thread.is_some() && waker.is_some() {
+                wakeup::install(waker);
+                signals::take_last_words_of_crashes(last_words);
+                signals::prepare_thread();
+            }
             thread.map(drop).ok_or("no thread can be started".into())
         });
     started.map_err(|why| {
@@ -39,11 +58,20 @@ pub fn answer(entry: String) -> Result<()> {
 }
 
 /// Until the program closes its socket.
-fn serve(mut listener: Listener, entry: &str) {
-    let mut poll = Poll::default();
+fn serve(mut listener: Listener, mut waker: Option<Arc<Waker>>, entry: &str) {
+    let (mut poll, mut scribe, mut call) = (Poll::default(), Scribe::default(), Call::default());
     while listener.is_open() {
         poll.clear();
-        let deadline = listener.watch(&mut poll);
+        // A guard that the worker enters puts its own waker in this one's place, and takes over.
+        waker = waker.filter(|it| it.reset());
+        let mut deadline = listener.watch(&mut poll);
+        if let Some(waker) = waker.as_ref().filter(|it| Arc::strong_count(it) > 1) {
+            if scribe.advance(|words| call.tell(words)).is_some() {
+                fatal::release();
+            }
+            poll.watch(waker.fd(), false);
+            deadline = deadline.min(scribe.wake_at());
+        }
         poll.wait(deadline);
         let (all, sleeping): (Vec<_>, _) =
             (listener.advance(&poll).into_iter()).partition(|it| it.1 == Request::Native);

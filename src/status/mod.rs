@@ -12,6 +12,7 @@
 
 mod address;
 mod client;
+pub(crate) mod deaths;
 mod gather;
 pub(crate) mod in_worker;
 mod jobs;

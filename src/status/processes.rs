@@ -45,6 +45,11 @@ fn birth_in(stat: &str) -> Option<u64> {
     fields.get(19).filter(|_| is_alive)?.parse().ok()
 }
 
+/// Whether it has given up its memory, as it does early in its exit.
+pub fn is_exiting(pid: u32) -> bool {
+    field(pid, "VmSize:").is_none()
+}
+
 /// Whether `pid` is `ancestor`, or was started by it at any remove.
 pub fn is_under(pid: u32, ancestor: u32) -> bool {
     lineage(pid).any(|pid| pid == ancestor)

@@ -8,11 +8,13 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use super::client::Call;
+use super::deaths::worker_words;
 use super::protocol::{Question, Request};
 use super::{address, processes};
 use crate::Deadline;
 use crate::diagnose::{Item, WORKER_KIND};
 use crate::inspect::{Native, Options, Snapshot, Stage, State, Thread};
+use crate::lifeline::LastWords;
 use crate::os::fork::PerProcess;
 use crate::os::process;
 use crate::sync::plain::lock;
@@ -61,6 +63,8 @@ fn current() -> Vec<Worker> {
 
 pub fn add(pid: u32, name: &str) {
     let (others, birth) = (current(), processes::birth(pid));
+    worker_words::listen();
+    worker_words::keep_only(|known| known == pid || others.iter().any(|it| it.pid == known));
     let is_free = |name: &String| !(others.iter()).any(|it| it.name == *name && it.pid != pid);
     let numbered = (2..).map(|number| format!("{name} ({number})"));
     let name = std::iter::once(name.to_owned())
@@ -89,6 +93,36 @@ pub fn set_awaited(pid: Option<u32>) {
         Some(pid) => awaited.insert(thread, pid),
         None => awaited.remove(&thread),
     };
+}
+
+/// A worker that has ended untimely.
+pub struct Ended {
+    pub name: String,
+    pub words: Option<LastWords>,
+}
+
+/// Those whose end may be behind this error: it names them, or they were not meant to end.
+pub fn behind(error: &str) -> Vec<Ended> {
+    let names = |pid: u32| {
+        error
+            .split(|it: char| !it.is_ascii_digit())
+            .any(|it| it.parse() == Ok(pid))
+    };
+    // PyTorch's wording, where it has seen how the worker ended.
+    let was_not_killed =
+        error.contains("exit code") || (error.contains("by signal") && !error.contains("Killed"));
+    let all = list().workers.clone();
+    let ended = all.into_iter().filter_map(|worker| {
+        let (words, is_fresh) = worker_words::of(worker.pid).unzip();
+        let is_in_question = names(worker.pid) || is_fresh.unwrap_or(!worker.may_end);
+        // A process closes its descriptors, which is how its end is noticed, before it has ended.
+        let has_ended = || worker.has_ended() || processes::is_exiting(worker.pid);
+        (is_in_question && (words.is_some() || !was_not_killed) && has_ended()).then_some(Ended {
+            name: worker.name,
+            words,
+        })
+    });
+    ended.collect()
 }
 
 /// Why a worker gives no stacks, and the state to show it in.

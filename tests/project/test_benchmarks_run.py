@@ -21,6 +21,7 @@ from support import ROOT, run_ok
         ("status", "Status: the answer"),
         ("sampling", "share of that step"),
         ("faults", "to last exit"),
+        ("deaths", "Time added to a death"),
         ("culprit", "Recording as a share"),
     ],
 )

@@ -20,6 +20,8 @@ static int64_t entered = UNHANG_UNKNOWN, awaited;
 static long steps;
 
 static void carry_out(char* line);
+/* Another file may add commands. */
+long obey_more(const char* command, char* text) __attribute__((weak));
 
 static void say(const char* what, long number) { dprintf(STDOUT_FILENO, "%s %ld\n", what, number); }
 
@@ -320,6 +322,7 @@ static long obey(const char* command, char* text) {
   ON("spin") for (;;) continue;
   ON("exit") exit((int)number);
   ON("_exit") _exit((int)number);
+  if (obey_more) return obey_more(command, text);
   abort();
 }
 

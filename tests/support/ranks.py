@@ -14,6 +14,10 @@ OK, CANCELLED, TIMEOUT, FAILED, INVALID, UNAVAILABLE, FORKED, STOP = 0, 2, 3, 4,
 EXIT_FAILED, EXIT_FOLLOWED, EXIT_STALLED = 1, 75, 124
 COLLECTIVE, BACKGROUND, SURVIVES_ERRORS = 1, 2, 4
 PATIENCE = 30
+# No busy machine then cuts short a rank's last words, or the wait for all to print them.
+UNHURRIED = {"UNHANG_LAST_WORDS": PATIENCE, "UNHANG_NOTICE": PATIENCE}
+# With no handler for last words, a rank catches SIGTERM only while it holds it.
+SHOWS_HOLDS = {"UNHANG_LAST_WORDS": 0}
 
 
 def build_rank(folder):
@@ -146,6 +150,18 @@ class Cluster:
     def close(self):
         for rank in self.started:
             rank.close()
+
+
+class Mortals(Cluster):
+    """Ranks that write a report, and take their time over a death."""
+
+    def start(self, rank=0, size=1, **options):
+        usual = {"UNHANG_REPORT": "report.json", "UNHANG_GRACE": 0} | UNHURRIED
+        return super().start(rank, size, **(usual | options))
+
+    @property
+    def report(self):
+        return json.loads((self.folder / "report.json").read_text())
 
 
 def tell(ranks, *commands):

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::leaving;
-use crate::guard::config::Failure;
+use crate::guard::config::{Failure, Limits, Options, is_disabled};
 use crate::guard::policy::{Event, Outcome, Ruling};
 use crate::guard::runtime::{Runtime, STEPS, State, active};
 use crate::os::{process, thread, thread_sanitizer};
@@ -138,6 +138,13 @@ pub fn leave_group(name: Option<String>) {
 /// Has the guard look at once for signal handlers that the program has installed.
 pub fn watch_signals() {
     active::get().inspect(|runtime| runtime.read().watch_signals());
+}
+
+/// How long a worker's crash waits to be explained. A guard, if it has one, sees to that itself.
+pub fn last_words_in_a_worker() -> std::time::Duration {
+    let limits = Limits::from_variables(&Options::default()).unwrap_or_default();
+    let is_wanted = !is_active() && is_disabled().is_ok_and(|is| !is);
+    limits.last_words * u32::from(is_wanted)
 }
 
 /// Ends the deadline that a failure armed.

@@ -9,6 +9,7 @@ use crate::guard::policy::{Event, Outcome};
 use crate::guard::report::cause;
 use crate::guard::runtime::{Member, Runtime, State, TASK_PATIENCE, active};
 use crate::os::{process, thread};
+use crate::status::workers;
 use crate::{Deadline, Error, Result};
 
 pub const BRIEFLY: Duration = Duration::from_millis(100);
@@ -93,10 +94,12 @@ pub fn raise(runtime: &Runtime, failure: Failure) {
         return runtime.send(Event::Raise(failure));
     }
     let sample = probe(runtime, cause::is_from_engine(&failure));
+    let ended = workers::behind(&failure.message);
     runtime.update(|state| {
         sample
             .into_iter()
             .for_each(|sample| state.send(Event::Sampled(sample, Instant::now())));
+        state.explain_workers(ended);
         state.send(Event::Raise(failure));
     });
     runtime.wait_until_printed(TASK_PATIENCE);
@@ -132,6 +135,7 @@ pub fn unwind(runtime: &Arc<Runtime>, member: &Member) {
         run(member, HookKind::Abort, "abort");
     }
     runtime.wait_until_printed(BRIEFLY);
+    runtime.wait_until_filed(TASK_PATIENCE);
 }
 
 /// Takes every open guard along the rest of the failure path, the innermost first.

@@ -14,7 +14,8 @@ pub use current::{
     set_label, step, watch_signals,
 };
 pub(crate) use current::{
-    failing_since, is_held_by_another_rank, leave_group, longest_section_beside,
+    failing_since, is_held_by_another_rank, last_words_in_a_worker, leave_group,
+    longest_section_beside,
 };
 pub use handle::Guard;
 pub use section::{Protection, Section, protect};

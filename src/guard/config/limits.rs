@@ -30,6 +30,8 @@ pub struct Limits {
     pub agree: Duration,
     /// How long a rank that fails at start-up stays for ranks that have yet to come.
     pub startup_notice: Duration,
+    /// How long a signal that may end the process waits to be explained. Zero is for no handler.
+    pub last_words: Duration,
     pub may_exit: bool,
     /// Whether another rank's failure at start-up ends this one. `None` leaves it to the launcher.
     pub ends_at_startup: Option<bool>,
@@ -59,6 +61,7 @@ impl Default for Limits {
             notice: seconds(1),
             agree: seconds(5),
             startup_notice: seconds(30),
+            last_words: Duration::from_millis(150),
             may_exit: true,
             ends_at_startup: None,
             ends_orphans: false,
@@ -70,7 +73,7 @@ impl Default for Limits {
 
 impl Limits {
     /// Each limit with its variable, and what `options` gives for it.
-    fn each(&mut self, options: &Options) -> [(&mut Duration, &'static str, Option<Duration>); 13] {
+    fn each(&mut self, options: &Options) -> [(&mut Duration, &'static str, Option<Duration>); 14] {
         [
             (&mut self.grace, "UNHANG_GRACE", options.grace),
             (&mut self.deadline, "UNHANG_DEADLINE", options.deadline),
@@ -105,6 +108,7 @@ impl Limits {
             (&mut self.notice, "UNHANG_NOTICE", None),
             (&mut self.agree, "UNHANG_AGREE", None),
             (&mut self.startup_notice, "UNHANG_STARTUP_NOTICE", None),
+            (&mut self.last_words, "UNHANG_LAST_WORDS", None),
         ]
     }
 
@@ -168,6 +172,10 @@ impl Limits {
             } else {
                 *limit
             };
+        }
+        // It is what "off" reads as, and no death should wait for ever.
+        if self.last_words == Duration::MAX {
+            self.last_words = Duration::ZERO;
         }
         if self.is_stall_report_given {
             self.absence_report = self.stall_report;

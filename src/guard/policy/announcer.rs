@@ -6,8 +6,8 @@ use super::context::Context;
 use super::messages::Action;
 use super::uneven;
 use crate::guard::config::{Failure, Sample};
-use crate::guard::report::cause;
-use crate::lifeline::{Cause, CauseKind, Fact, Replica};
+use crate::guard::report::{cause, death, restart};
+use crate::lifeline::{Cause, CauseKind, Death, Fact, Obituary, RankSet, Replica};
 
 /// How long a symptom waits for a better explanation.
 const SYMPTOM_WAIT: Duration = Duration::from_millis(200);
@@ -31,6 +31,11 @@ pub struct Announcer {
     own: Option<OwnError>,
     /// The summary of the cause that was printed last.
     announced: Option<String>,
+    /// The worker whose death is behind the next error.
+    worker: Option<(String, Death)>,
+    /// Whether the last report said that every rank has raised the error.
+    is_on_every_rank: bool,
+    writes: bool,
 }
 
 /// How long after the failure the replica's cause stays open for a better one.
@@ -64,8 +69,22 @@ impl Announcer {
         self.own.as_ref()?.exit_status
     }
 
+    pub fn note_worker(&mut self, name: String, death: Death) {
+        self.worker = Some((name, death));
+    }
+
     /// Offers the error as the cause, and prints it unless something may yet explain it.
-    pub fn raise(&mut self, failure: Failure, had_noticed: bool, context: &mut Context) {
+    pub fn raise(
+        &mut self,
+        mut failure: Failure,
+        had_noticed: bool,
+        was_signalled: bool,
+        context: &mut Context,
+    ) {
+        let worker = self
+            .worker
+            .take()
+            .filter(|_| !had_noticed || self.awaits_description());
         let (time_us, is_candidate, had_noticed) = match &self.own {
             None => (context.readings.time_us, !self.is_settled(), had_noticed),
             // Just earlier, so that it takes the place of what was known before.
@@ -76,7 +95,16 @@ impl Announcer {
             ),
             Some(_) => return,
         };
-        let own = cause::of_failure(&context.here, time_us, &failure);
+        if let Some((name, death)) = &worker {
+            death::put_before(name, death, &mut failure);
+        }
+        let mut own = cause::of_failure(&context.here, time_us, &failure);
+        own.is_symptom &= worker.is_none() || own.kind == CauseKind::Engine;
+        // An error that follows a signal is that signal's doing.
+        let is_its_own = !(own.is_symptom || had_noticed || was_signalled || worker.is_some());
+        if let Some(likeness) = restart::likeness(&own.message).filter(|_| is_its_own) {
+            context.post(Fact::Alike(likeness, RankSet::of(own.rank)));
+        }
         let known = context.replica().cause();
         let may_be_first = is_candidate && known.is_none_or(|known| own < *known);
         let repeats_the_cause = had_noticed
@@ -84,6 +112,9 @@ impl Announcer {
                 own.message.contains(&known.summary()) || own.message.contains(&known.message)
             });
         if may_be_first {
+            if let Some((name, death)) = worker {
+                context.post(Fact::Obituary(Obituary::new(&own, Some(name), death)));
+            }
             context.post(Fact::Cause(own.clone()));
         } else if !own.is_symptom && !failure.is_printed && !repeats_the_cause {
             context.say(format!("also, {}", own.summary()));
@@ -132,9 +163,27 @@ impl Announcer {
             return;
         };
         let (me, summary) = (context.here.rank, cause.summary());
+        let replica = context.replica();
+        let is_on_every_rank = restart::is_on_every_rank(cause, replica, context.world_size);
+        let is_news =
+            std::mem::replace(&mut self.is_on_every_rank, is_on_every_rank) != is_on_every_rank;
+        // A rank that is dying may have no time to write.
+        let mut survivors = replica.joined().without(replica.gone());
+        if replica.obituary().is_some_and(|it| it.worker.is_none()) {
+            survivors = survivors.without(&RankSet::of(cause.rank));
+        }
+        // All write the same bytes, so the report survives the loss of any. One that has written
+        // goes on to, or its outdated report could be the last to land.
+        self.writes |= me == cause.reporter || me == 0 || survivors.iter().next() == Some(me);
+        let writes = self.writes;
         let cause = match self.announced.replace(summary.clone()) {
-            Some(earlier) if earlier == summary => return,
-            _ if cause.was_raised_by(me) => {
+            Some(earlier) if earlier == summary => {
+                let again = (writes && is_news).then(|| Action::WriteReport(cause.clone()));
+                return context.actions.extend(again);
+            }
+            _ if cause.was_raised_by(me)
+                || (cause.kind, cause.rank) == (CauseKind::Lost, me) && cause.reporter == me =>
+            {
                 let cause = cause.clone();
                 self.print_own(&cause, context);
                 cause
@@ -152,8 +201,7 @@ impl Announcer {
             let untold = format!("rank {me} cannot tell {absent}, which never joined its lifeline");
             context.actions.push(Action::SayWhyAbsent(untold));
         }
-        // Both write the same bytes, so the report survives the loss of either.
-        if me == cause.reporter || me == 0 {
+        if writes {
             context.actions.push(Action::WriteReport(cause));
         }
     }

@@ -1,11 +1,11 @@
 //! What follows when a rank's process ends with no goodbye, in this guard or in an earlier one.
 
 use super::context::Context;
-use crate::guard::report::cause;
-use crate::lifeline::{CauseKind, Fact, RankSet};
+use crate::guard::report::death;
+use crate::lifeline::{Death, Fact, Obituary, RankSet};
 
 /// Blames the rank, unless it only followed. `generation` is the number of the guard that it was in.
-pub fn record(generation: u32, rank: u32, host: String, context: &mut Context) {
+pub fn record(generation: u32, rank: u32, host: String, death: Death, context: &mut Context) {
     let Some(replica) = context.replicas.of_mut(generation) else {
         return;
     };
@@ -18,17 +18,25 @@ pub fn record(generation: u32, rank: u32, host: String, context: &mut Context) {
         replica.told()
     };
     let is_settled = replica.told().contains(context.here.rank);
-    if !is_settled && !followers.contains(rank) {
-        let why = "its process ended without a word (killed, crashed, or _exit)";
-        let time_us = context.readings.time_us;
-        replica.post(Fact::Cause(cause::of_absent(
-            &context.here,
-            time_us,
-            CauseKind::Lost,
-            rank,
-            host,
-            why,
-        )));
+    let has_said_so = replica.obituary().is_some_and(|it| it.worker.is_none())
+        && replica.cause().is_some_and(|it| it.rank == rank);
+    let is_victim = death.is_a_victims() && replica.cause().is_some();
+    // The launcher may have acted on this very death, before any rank had found it.
+    let by_launcher = replica
+        .obituary()
+        .filter(|it| it.death.is_launchers_doing())
+        .and(replica.cause())
+        .map(|it| it.time_us);
+    if (!is_settled || by_launcher.is_some())
+        && !followers.contains(rank)
+        && !has_said_so
+        && !is_victim
+    {
+        let mut cause = death::cause(&context.here, context.readings.time_us, rank, host, &death);
+        cause.time_us =
+            by_launcher.map_or(cause.time_us, |it| cause.time_us.min(it.saturating_sub(1)));
+        replica.post(Fact::Obituary(Obituary::new(&cause, None, death)));
+        replica.post(Fact::Cause(cause));
     }
     replica.post(Fact::Lost(RankSet::of(rank)));
     replica.post(Fact::Gone(RankSet::of(rank)));
@@ -68,7 +76,11 @@ impl Carry {
             return;
         };
         if is_final {
-            let cause = cause.clone();
+            let earlier = context.replicas.of(generation);
+            let (cause, obituary) = (cause.clone(), earlier.and_then(|it| it.obituary().cloned()));
+            obituary
+                .into_iter()
+                .for_each(|it| context.post(Fact::Obituary(it)));
             context.post(Fact::Cause(cause));
         } else if !cause.is_symptom && self.mentioned.replace(generation) != Some(generation) {
             // A launcher may leave no time for a word once that rank has gone.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::sections::OpenSection;
 use crate::Deadline;
 use crate::guard::config::{Failure, Limits, Sample};
-use crate::lifeline::{Cause, CauseKind, News, Position, RankSet};
+use crate::lifeline::{Cause, CauseKind, Death, KillCounts, LastWords, News, Position, RankSet};
 use crate::rank::Rank;
 
 /// What the clocks and the process show at the moment of an event.
@@ -89,6 +89,12 @@ pub enum Event {
     Finish,
     /// An error of this rank's has reached a guard.
     Raise(Failure),
+    /// A worker of this name has died, which is behind the error that comes next.
+    WorkerDied(String, Death),
+    /// A signal ends this process as soon as the controls allow.
+    Dying(Box<LastWords>),
+    /// The answer to [`Action::CountKills`], if this rank can tell.
+    KillsCounted(Option<Death>),
     /// The trainer has learnt of the failure, if there is one.
     Notice,
     /// The trainer is on the failure path.
@@ -106,6 +112,8 @@ pub enum Action {
     SayWhyAbsent(String),
     WriteErrorFile(Cause),
     WriteReport(Cause),
+    /// Compare a lost rank's counts with the kernel's.
+    CountKills(KillCounts),
     PrintStacks,
     CancelReadAhead(String),
     /// Run `on_failure` on another thread than the trainer's.
@@ -147,4 +155,6 @@ pub struct Controls {
     pub diverts_steps: bool,
     pub holds_term: bool,
     pub holds_interrupt: bool,
+    /// In a process that a signal is about to end: whether it has said and waited all that it must.
+    pub may_die: Option<bool>,
 }

@@ -5,6 +5,7 @@
 
 mod announcer;
 mod context;
+mod deaths;
 mod exiting;
 mod findings;
 mod losses;

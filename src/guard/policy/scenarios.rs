@@ -172,6 +172,7 @@ impl Cluster {
                 generation,
                 rank: rank as u32,
                 host: "h".into(),
+                death: crate::lifeline::Death::Silent(None),
             };
             self.send(neighbour, Event::News(lost));
         }

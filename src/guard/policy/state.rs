@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::announcer::{self, Announcer};
 use super::context::Context;
+use super::deaths::Deaths;
 use super::losses::{self, Carry};
 use super::machine::{Input, Machine, Output, View};
 use super::messages::{Action, Controls, Event, Readings};
@@ -70,10 +71,12 @@ struct Parts {
     /// A rank leaves a group once. What a probe says of it afterwards may be stale.
     left_groups: BTreeSet<String>,
     carry: Carry,
+    deaths: Deaths,
     reprieve: Reprieve,
     term: SignalHold,
     interrupt: SignalHold,
     may_abort: bool,
+    is_written: bool,
     /// Set once the guard has decided to end the process.
     exit_at: Option<Deadline>,
 }
@@ -96,10 +99,12 @@ impl Policy {
             monitoring: Monitoring::new(now),
             left_groups: BTreeSet::new(),
             carry: Carry::new(history.healthy_from),
+            deaths: Deaths::default(),
             reprieve: history.reprieve,
             term: SignalHold::default(),
             interrupt: SignalHold::default(),
             may_abort: false,
+            is_written: false,
             exit_at: None,
         };
         Self {
@@ -143,6 +148,7 @@ impl Policy {
         }
         let input = self.parts.take(event, context);
         self.parts.settle(input, context);
+        self.parts.is_written = readings.is_written && actions.is_empty();
         actions
     }
 
@@ -200,6 +206,8 @@ impl Policy {
                 false => is_on && term.is_on(),
             },
             holds_interrupt: is_on && interrupt.is_on(),
+            may_die: (self.parts.deaths.is_dying())
+                .then(|| !machine.must_stay() && self.parts.is_written),
         }
     }
 
@@ -366,8 +374,8 @@ impl Parts {
             Event::Unwound => return Input::Unwound,
             Event::End => return Input::End,
             Event::Raise(failure) => {
-                self.announcer
-                    .raise(failure, self.machine.has_noticed(), context);
+                let was_signalled = !self.reprieve.signal().is_empty();
+                (self.announcer).raise(failure, self.machine.has_noticed(), was_signalled, context);
                 return Input::Fail;
             }
             Event::Check(unreachable) if context.replica().cause().is_none() => {
@@ -400,6 +408,9 @@ impl Parts {
             }
             Event::FailedAtStartup(cause) if is_running => context.post(Fact::Cause(cause)),
             Event::ScriptEnded => self.monitoring.exiting.begin(context.readings.now),
+            Event::WorkerDied(name, death) => self.announcer.note_worker(name, death),
+            Event::Dying(words) => self.deaths.die(*words, &self.announcer, context),
+            Event::KillsCounted(found) => self.deaths.take_count(found, context),
             Event::OpenSection(id, section) => self.sections.open(id, section),
             Event::CloseSection(id) => self.sections.close(id),
             Event::LeaveSections(thread) => self.sections.close_those_of(thread),
@@ -415,7 +426,7 @@ impl Parts {
         let me = context.here.rank;
         match news {
             News::Wanted(ranks) => context.actions.push(Action::LookUp(ranks)),
-            News::Lost { generation, rank, host } => losses::record(generation, rank, host, context),
+            News::Lost { generation, rank, host, death } => losses::record(generation, rank, host, death, context),
             News::EndedUnseen(rank, host) => context.say(format!("rank {rank} on {host} ended while the lifeline was down, and may have finished or failed")),
             News::Unreachable(rank, host) => {
                 let limit = in_seconds(context.limits.unreachable);
@@ -436,6 +447,9 @@ impl Parts {
         self.announcer.explain(self.monitoring.sample(), context);
         self.monitoring
             .share_findings(self.announcer.is_settled(), context);
+        if !self.announcer.is_settled() {
+            self.deaths.explain(context);
+        }
         let view = loop {
             let advanced = self
                 .monitoring
@@ -456,7 +470,10 @@ impl Parts {
             outputs
                 .iter()
                 .for_each(|&output| self.follow(output, context));
-            if self.machine.is_failing() {
+            if self.machine.is_failing() && !self.deaths.is_counting() {
+                if self.sections.longest(Needs::Nothing).is_some() {
+                    context.enrol(Fact::Protected);
+                }
                 context.enrol(Fact::Heard);
                 if self.announcer.is_settled() {
                     self.announcer.announce(context);
@@ -489,14 +506,17 @@ impl Parts {
         let peers = cause
             .map_or(replica.joined(), |_| replica.heard())
             .without(&RankSet::of(me));
+        let (peers, is_dying) = (self.deaths.keepers(peers, context), self.deaths.is_dying());
         let holds_ahead = later().filter_map(|(_, later)| later.longest_hold(later.joined()));
         let held_elsewhere = replica
             .longest_hold(&peers)
-            .max(holds_ahead.max().filter(|_| cause.is_some()));
+            .max(self.deaths.hold_for_a_crash(context))
+            .max(holds_ahead.max().filter(|_| cause.is_some() && !is_dying));
         // Ranks that have left may be in their next guard, and the lifeline needs a moment to find them.
         let left = replica.finished().among(replica.gone());
         let unfound = later().fold(left, |left, (_, later)| left.without(later.joined()));
         let leaves_processes = replica.lost().is_empty()
+            && replica.obituary().is_none_or(|it| it.worker.is_some())
             && cause.is_none_or(|cause| cause.was_raised_by(cause.reporter));
         let dump = (cause.is_some() && context.readings.has_dump_to_write).then_some(DUMP_PATIENCE);
         View {
@@ -516,10 +536,11 @@ impl Parts {
                 } else {
                     Needs::Nothing
                 })
-                .max(dump),
+                .max(dump)
+                .filter(|_| !is_dying),
             held_elsewhere: held_elsewhere.filter(|_| is_linked),
-            has_save_to_make: context.readings.has_save_to_make,
-            has_stuck_save: context.readings.has_stuck_save,
+            has_save_to_make: context.readings.has_save_to_make && !is_dying,
+            has_stuck_save: context.readings.has_stuck_save && !is_dying,
             spared_until: self.reprieve.until(),
         }
     }
@@ -561,6 +582,9 @@ impl Parts {
             )
         };
         match output {
+            Output::Announce if self.deaths.is_dying() => self.announcer.announce(context),
+            // None of the program's code runs in a process that has crashed.
+            _ if self.deaths.is_dying() => {}
             Output::Clean => {
                 context.post(Fact::Finisher(
                     context.readings.time_us,

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::lifeline::Cause;
+use super::{death, restart};
+use crate::lifeline::{Cause, CauseKind, Replica};
 use crate::text;
 
 const REPORT_VERSION: u32 = 1;
@@ -11,18 +12,25 @@ const FOLLOWER_DELAY_S: u64 = 3;
 
 pub fn error_file(cause: &Cause, rank: u32, now_us: u64) -> Value {
     let seconds = cause.time_us / 1_000_000;
-    let timestamp = if cause.was_raised_by(rank) {
-        seconds
-    } else {
-        seconds.max(now_us / 1_000_000) + FOLLOWER_DELAY_S
-    };
+    let timestamp =
+        if cause.was_raised_by(rank) || (cause.kind, cause.rank) == (CauseKind::Lost, rank) {
+            seconds
+        } else {
+            seconds.max(now_us / 1_000_000) + FOLLOWER_DELAY_S
+        };
     let stack = format!("{}\n{}", cause.summary(), text::lines(&cause.traceback));
     let extra = json!({"py_callstack": stack, "timestamp": timestamp.to_string()});
     json!({"message": {"message": cause.summary(), "extraInfo": extra}})
 }
 
 /// A stored format: fields may be added, but none may go or change its meaning.
-pub fn report(cause: &Cause, world_size: Option<u32>, scope: Option<&str>) -> Value {
+pub fn report(
+    cause: &Cause,
+    replica: &Replica,
+    world_size: Option<u32>,
+    scope: Option<&str>,
+) -> Value {
+    let (restart, restart_reason) = restart::advice(cause, replica, world_size);
     json!({
         "version": REPORT_VERSION,
         "kind": cause.kind,
@@ -36,5 +44,8 @@ pub fn report(cause: &Cause, world_size: Option<u32>, scope: Option<&str>) -> Va
         "reported_by": cause.reporter,
         "world_size": world_size,
         "scope": scope,
+        "death": replica.obituary().map(death::document),
+        "restart": restart,
+        "restart_reason": restart_reason,
     })
 }

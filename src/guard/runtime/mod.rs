@@ -7,6 +7,7 @@ pub mod active;
 mod connection;
 mod executor;
 mod inquiry;
+mod last_words;
 mod member;
 #[cfg(all(test, loom))]
 mod models;

@@ -99,6 +99,10 @@ impl Output {
         self.printer.drain(deadline);
     }
 
+    pub fn wait_until_filed(&self, deadline: Deadline) {
+        self.filer.drain(deadline);
+    }
+
     pub fn executors(&self) -> [Executor; 3] {
         [&self.printer, &self.filer, &self.stack_printer].map(Clone::clone)
     }

@@ -11,6 +11,7 @@ use crate::guard::config::Settings;
 use crate::guard::policy::{Event, History, Outcome};
 use crate::os::monitor::{Locked, Monitor};
 use crate::os::poll::{Poll, Waker};
+use crate::os::signals::fatal;
 use crate::os::{thread, wakeup};
 use crate::{Deadline, Error, Result, Status};
 
@@ -97,6 +98,7 @@ impl Runtime {
 
     /// Makes a change, and has the guard's thread and all who wait look again.
     pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        fatal::wait_if_dying();
         let mut state = self.lock();
         let result = change(&mut state);
         wakeup::wake();
@@ -123,9 +125,13 @@ impl Runtime {
         deadline: Deadline,
         is_done: impl Fn(&State) -> bool,
     ) -> impl std::ops::Deref<Target = State> + '_ {
-        self.state.wait(deadline, move |state| {
-            state.policy().is_over() || is_done(state)
-        })
+        let state = (self.state).wait(deadline, |state| state.policy().is_over() || is_done(state));
+        if !fatal::is_dying() {
+            return state;
+        }
+        drop(state);
+        fatal::wait_if_dying();
+        self.lock()
     }
 
     /// The failure, if there is one. The wait for its cause to settle is short.
@@ -137,6 +143,10 @@ impl Runtime {
 
     pub fn wait_until_printed(&self, patience: Duration) {
         self.output.wait_until_printed(Deadline::after(patience));
+    }
+
+    pub fn wait_until_filed(&self, patience: Duration) {
+        self.output.wait_until_filed(Deadline::after(patience));
     }
 
     pub fn wait_until_cancelled(&self, patience: Duration) {

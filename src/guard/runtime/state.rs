@@ -10,6 +10,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use super::connection::{Connection, Meeting};
 use super::executor::Executor;
 use super::inquiry;
+use super::last_words::{self, Will};
 use super::member::{Member, Sampler};
 use super::output::Output;
 use super::steps::STEPS;
@@ -22,12 +23,16 @@ use crate::guard::report::documents;
 use crate::lifeline::{Lifeline, NetworkOptions, Position, RankSet};
 use crate::os::fork::PerProcess;
 use crate::os::poll::Poll;
-use crate::os::signals::{self, SIGINT, SIGTERM};
+use crate::os::signals::{self, SIGINT, SIGTERM, fatal};
 use crate::os::{process, wakeup};
 use crate::rank::Rank;
-use crate::status::{Identity, Responder};
+use crate::status::workers::Ended;
+use crate::status::{Identity, Responder, deaths};
 use crate::sync::plain::lock;
 use crate::{Deadline, Error, Result, Status, calls, launcher, registry, text};
+
+/// A dying rank that is held ends anyway if the guard's thread takes no turn for this long.
+const HOLD_LEASE: Duration = Duration::from_secs(5);
 
 pub struct State {
     policy: Policy,
@@ -39,6 +44,7 @@ pub struct State {
     /// Where this rank stands at start-up, for `unhang status`.
     pub startup: Option<Life>,
     watchdog: Watchdog,
+    will: Will,
     output: Output,
     canceller: Executor,
     dumper: Executor,
@@ -78,6 +84,7 @@ impl State {
             members: Vec::new(),
             connection: Connection::new(),
             watchdog: Watchdog::start()?,
+            will: Will::new(),
             output,
             canceller: Executor::new("unhang-cancel"),
             dumper: Executor::new("unhang-dump"),
@@ -159,6 +166,18 @@ impl State {
             lifeline.send(self.policy.replicas());
         });
         self.enforce_exit();
+        match self.policy.controls().may_die {
+            Some(true) => fatal::release(),
+            Some(false) if self.policy.is_held_by_another_rank() => fatal::hold(HOLD_LEASE),
+            _ => {}
+        }
+    }
+
+    /// Tells the policy of a worker's death, before the error that it has led to.
+    pub fn explain_workers(&mut self, ended: Vec<Ended>) {
+        if let Some((name, death)) = self.will.explain_workers(ended) {
+            self.send(Event::WorkerDied(name, death));
+        }
     }
 
     /// The deadline comes first, then the notice, and only then what may take time.
@@ -223,7 +242,13 @@ impl State {
 
     fn enforce_exit(&self) {
         let controls = self.policy.controls();
-        self.watchdog.set(controls.exit_at, controls.exit_status);
+        // A signal that is about to end the process has the last word on its status.
+        let exit_at = if fatal::is_dying() {
+            Deadline::Never
+        } else {
+            controls.exit_at
+        };
+        self.watchdog.set(exit_at, controls.exit_status);
     }
 
     /// Gives the answer, if the action has one.
@@ -233,6 +258,9 @@ impl State {
         } = *self.policy.rank();
         match action {
             Action::DivertSteps => return Some(Event::StepsDiverted(STEPS.get().divert())),
+            Action::CountKills(counts) => {
+                return Some(Event::KillsCounted(deaths::explain(&counts)));
+            }
             Action::Say(message) => self.say(&message),
             Action::SayWhyAbsent(message) => {
                 self.say(&format!("{message}; {}", self.connection.advice()))
@@ -243,7 +271,12 @@ impl State {
                     .write(path, documents::error_file(&cause, rank, now_us()));
             }
             Action::WriteReport(cause) => {
-                let report = documents::report(&cause, world_size, self.scope.as_deref());
+                let report = documents::report(
+                    &cause,
+                    self.policy.replica(),
+                    world_size,
+                    self.scope.as_deref(),
+                );
                 self.output.write(self.report_path.clone()?, report);
             }
             Action::PrintStacks => self
@@ -334,7 +367,8 @@ impl State {
     pub(super) fn turn(&mut self, poll: &mut Poll) -> Deadline {
         self.watch_signals();
         let (news, health) = self.connection.advance(poll, self.policy.replicas());
-        for news in news {
+        for mut news in news {
+            last_words::explain_loss(&mut news);
             let (policy, readings) = (&self.policy, self.readings());
             let standing = || inquiry::standing(policy, &readings, self.startup.as_ref());
             if let Some(news) = self.responder.take(news, standing) {
@@ -344,6 +378,7 @@ impl State {
         if let Err(why) = health {
             self.work_locally(why);
         }
+        self.keep_will();
         self.connection.look_up(Vec::new());
         while let Ok(result) = self.results.1.try_recv() {
             // A late sample must not replace the one that was taken as the guard was left.
@@ -360,7 +395,15 @@ impl State {
         self.respond(poll);
         poll.clear();
         let due = self.connection.watch(poll).min(self.responder.watch(poll));
-        due.min(self.policy.wake_at(now))
+        due.min(self.will.wake_at()).min(self.policy.wake_at(now))
+    }
+
+    fn keep_will(&mut self) {
+        let here = self.policy.position(&self.readings());
+        let send = |lifeline: &mut Lifeline| lifeline.send(self.policy.replicas());
+        if let Some(words) = self.will.advance(&here, self.connection.lifeline(), send) {
+            self.send(Event::Dying(Box::new(words)));
+        }
     }
 
     /// Serves `unhang status`.
@@ -430,6 +473,7 @@ impl State {
         self.report_path = settings.report_path.clone().or(self.report_path.take());
         self.scope = settings.scope.clone().or(self.scope.take());
         self.apply_settings();
+        signals::prepare_thread();
         true
     }
 
@@ -443,6 +487,8 @@ impl State {
         let all = || self.members.iter().filter_map(|member| member.settings());
         signals::set_stops(all().fold(0, |signals, settings| signals | settings.stop_signals));
         if let Some(limits) = all().next_back().map(|innermost| innermost.limits) {
+            self.will
+                .take_last_words(limits.last_words, self.connection.is_open());
             self.send(Event::Configure(limits));
         }
     }
@@ -464,7 +510,11 @@ impl State {
                 "the world size is unknown; set WORLD_SIZE, or pass the rank",
             )),
         };
-        let lifeline = opened.map_err(|why| self.work_locally(why)).ok()?;
+        let mut lifeline = opened.map_err(|why| self.work_locally(why)).ok()?;
+        self.will.leave_with(&mut lifeline);
+        self.will
+            .take_last_words(self.policy.limits().last_words, true);
+        signals::prepare_thread();
         Some((
             lifeline.card().to_text(),
             self.connection.open(lifeline, meeting.clone()),
@@ -534,6 +584,7 @@ impl State {
     /// Gives the executors to wait for, and what to drop afterwards, as it may run the user's code.
     pub(super) fn dismantle(&mut self) -> (Vec<Executor>, impl Sized + use<>) {
         self.watchdog.dismiss();
+        self.will.close();
         let own = [
             self.connection.executor(),
             &self.prober,

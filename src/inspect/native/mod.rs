@@ -8,5 +8,6 @@ mod names;
 mod rules;
 mod unwind;
 
+pub use machine::SP;
 pub use names::{Names, from_exports, with_lines, with_symbols};
 pub use unwind::{NativeStack, Registers, Unwinder};

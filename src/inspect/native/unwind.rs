@@ -36,6 +36,15 @@ impl Registers {
         let values = values.map(Some);
         Self { address, values }
     }
+
+    /// The caller's, for a thread that has just called an address at which there is no code.
+    pub fn after_wild_call(mut self, stack: &Bytes) -> Option<Self> {
+        let sp = self.values[SP]?;
+        let saved = LINK.map_or_else(|| stack.get(sp), |link| self.values[link])?;
+        self.values[SP] = Some(sp + if LINK.is_none() { 8 } else { 0 });
+        self.address = machine::code_address(saved).checked_sub(1)?;
+        Some(self)
+    }
 }
 
 #[derive(Clone, Default)]
@@ -43,12 +52,15 @@ pub struct NativeStack {
     /// Innermost first: an address in each frame's instruction, and where the frame ends.
     pub frames: Vec<(u64, u64)>,
     pub is_whole: bool,
+    /// The innermost frame that is the kernel's call of a signal's handler.
+    pub first_signal: Option<usize>,
 }
 
 pub struct Unwinder<'a> {
     modules: &'a Modules,
     code: Bytes,
     rules: BTreeMap<u64, Option<Rc<Rule>>>,
+    deepest: usize,
 }
 
 impl<'a> Unwinder<'a> {
@@ -57,7 +69,12 @@ impl<'a> Unwinder<'a> {
             modules,
             code: Bytes::memory(),
             rules: BTreeMap::new(),
+            deepest: DEEPEST,
         }
+    }
+
+    pub fn limited_to(self, deepest: usize) -> Self {
+        Self { deepest, ..self }
     }
 
     /// The frames that lie wholly below the address `boundary`.
@@ -89,7 +106,7 @@ impl<'a> Unwinder<'a> {
         boundary: u64,
     ) -> (NativeStack, Option<(Registers, Rc<Rule>)>) {
         let mut walk = NativeStack::default();
-        while walk.frames.len() < DEEPEST {
+        while walk.frames.len() < self.deepest {
             let floor = at.values[SP].unwrap_or(0);
             walk.frames.push((at.address, floor));
             let Some(rule) = self.rule(at.address) else {
@@ -111,6 +128,9 @@ impl<'a> Unwinder<'a> {
             if (floor..end).contains(&boundary) && !rule.is_signal {
                 walk.is_whole = true;
                 break;
+            }
+            if rule.is_signal {
+                walk.first_signal.get_or_insert(walk.frames.len());
             }
             walk.frames.push((at.address, end));
             let address = address.saturating_sub((!rule.is_signal).into());

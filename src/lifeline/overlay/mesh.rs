@@ -12,13 +12,14 @@ use super::gossip;
 use super::neighbour::{LinkId, Neighbour, Role};
 use super::turn::Turn;
 use super::uplink::Uplink;
+use super::wills::Wills;
 use crate::Result;
 use crate::lifeline::detector::{Detector, Finding};
 use crate::lifeline::replica::Replicas;
 use crate::lifeline::transport::{
     Acceptor, Admission, Break, Dialer, Link, NetworkOptions, Reply, Transport,
 };
-use crate::lifeline::wire::{Card, Fact, Frame, Introduction, PROTOCOL, Purpose, RankSet};
+use crate::lifeline::wire::{Card, Death, Fact, Frame, Introduction, PROTOCOL, Purpose, RankSet};
 use crate::os::poll::Poll;
 
 /// A job that has been whole for this long keeps its lifeline when another claims one of its ranks.
@@ -53,6 +54,7 @@ pub struct Mesh {
     bridges: Bridges,
     broadcasts: Broadcasts,
     detector: Detector,
+    wills: Wills,
     whole_since: Option<Instant>,
     /// Whether the neighbours are due new cards, and the parents a new subtree.
     has_new_cards: bool,
@@ -97,6 +99,7 @@ impl Mesh {
             bridges: Bridges::new(&me, memory, transport.random()?, replicas),
             broadcasts: Broadcasts::default(),
             detector: Detector::new(options.unreachable),
+            wills: Wills::default(),
             whole_since: None,
             has_new_cards: false,
             has_new_subtree: false,
@@ -150,6 +153,14 @@ impl Mesh {
 
     pub fn hurry(&mut self) {
         self.neighbours.iter_mut().for_each(Neighbour::hurry);
+    }
+
+    pub fn amend_will(&mut self, frame: Frame) {
+        self.wills.amend_own(frame, &mut self.neighbours);
+    }
+
+    pub fn open_will(&mut self, card: &Card) -> Death {
+        self.wills.open(card)
     }
 
     pub fn routes(&mut self) -> &mut [Neighbour] {
@@ -379,6 +390,7 @@ impl Mesh {
             was_called,
         );
         new.queue(&Frame::Run(self.bridges.run()));
+        self.wills.catch_up(&mut new);
         self.broadcasts.catch_up(&mut new, now);
         if matches!(new.role, Role::Parent | Role::Child) {
             self.book.learn(new.card.clone(), false);
@@ -429,6 +441,9 @@ impl Mesh {
                 }
                 Frame::Subtree(ranks) if neighbour.role == Role::Child => {
                     (neighbour.subtree, self.has_new_subtree) = (Some(ranks), true);
+                }
+                Frame::LastWords(_) | Frame::KillCounts(_) => {
+                    self.wills.amend(&neighbour.card, frame)
                 }
                 Frame::Cards(cards) => self.take_cards(cards.into_iter()),
                 Frame::Peers(peers) => self.take_cards(

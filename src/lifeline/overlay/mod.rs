@@ -14,6 +14,7 @@ mod neighbour;
 mod tree;
 mod turn;
 mod uplink;
+mod wills;
 
 pub use bridge::Memory;
 pub use mesh::Mesh;

@@ -31,7 +31,7 @@ pub type LinkId = u64;
 pub enum Role {
     Parent,
     Child,
-    /// It is told nothing before the goodbye.
+    /// It is told nothing but this rank's will before the goodbye.
     Witness,
     /// It is in another guard.
     Bridge,
@@ -74,6 +74,9 @@ impl Neighbour {
     ) -> Self {
         if was_called {
             link.queue(&Frame::Confirm);
+        }
+        if !card.is_first_release() {
+            link.carry_last_words();
         }
         let address = (link.peer, card.port).into();
         Self {

@@ -44,6 +44,10 @@ impl Link {
         self.stream.keep_alive(unreachable);
     }
 
+    pub fn carry_last_words(&mut self) {
+        self.stream.carry_last_words();
+    }
+
     pub fn silence(&self) -> Duration {
         self.stream.silence()
     }

@@ -69,6 +69,8 @@ pub trait Stream: Send {
     /// Adds some bytes to `inbox`, and says how many. None at all is the end.
     fn read(&mut self, inbox: &mut Vec<u8>) -> io::Result<usize>;
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize>;
+    /// Lets a signal's handler put a frame after each write that is taken whole from now on.
+    fn carry_last_words(&mut self) {}
     /// Has the connection end once the peer's host has been silent for `unreachable`.
     fn keep_alive(&self, unreachable: Duration);
     /// How long ago the peer's host last acknowledged anything.

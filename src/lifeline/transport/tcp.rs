@@ -9,7 +9,8 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 use super::listen::{self, NetworkOptions};
 use super::stream::{Break, Listener, Listening, Stream, Transport, keepalive_period};
 use crate::Result;
-use crate::lifeline::wire::Secret;
+use crate::lifeline::wire::{Frame, Secret};
+use crate::os::last_call::Line;
 use crate::os::poll::Poll;
 use crate::os::unshared::Unshared;
 use crate::os::{process, tcp};
@@ -83,7 +84,7 @@ impl Listener for TcpListener {
     }
 }
 
-struct TcpStream(Unshared<Socket>);
+struct TcpStream(Unshared<Socket>, Option<Line>);
 
 impl TcpStream {
     fn open(open: impl FnOnce() -> io::Result<Socket>) -> io::Result<Self> {
@@ -91,7 +92,14 @@ impl TcpStream {
         let socket = owner.get()?;
         socket.set_nonblocking(true)?;
         socket.set_tcp_nodelay(true)?;
-        Ok(Self(owner))
+        Ok(Self(owner, None))
+    }
+}
+
+impl Drop for TcpStream {
+    /// No handler may be writing when the number is given back.
+    fn drop(&mut self) {
+        self.1 = None;
     }
 }
 
@@ -124,7 +132,16 @@ impl Stream for TcpStream {
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.get()?.send_with_flags(bytes, tcp::NO_SIGPIPE)
+        self.1.iter().for_each(Line::take);
+        let count = self.0.get()?.send_with_flags(bytes, tcp::NO_SIGPIPE)?;
+        if count == bytes.len() {
+            self.1.iter().for_each(Line::release);
+        }
+        Ok(count)
+    }
+
+    fn carry_last_words(&mut self) {
+        self.1 = Line::open(&self.0, Frame::bare_words);
     }
 
     fn keep_alive(&self, unreachable: Duration) {

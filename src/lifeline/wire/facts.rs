@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::RankSet;
+use super::death::Death;
 
 const BULLETIN_LIMIT: usize = 16 << 10;
 
@@ -57,6 +58,35 @@ pub struct Cause {
     pub message: String,
     /// The end of the error's traceback, or nothing.
     pub traceback: String,
+}
+
+/// The death behind a cause. It starts as that does, so the same one wins.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Obituary {
+    is_symptom: bool,
+    time_us: u64,
+    rank: u32,
+    reporter: u32,
+    /// The name of the rank's worker, if it is that which died.
+    pub worker: Option<String>,
+    pub death: Death,
+}
+
+impl Obituary {
+    pub fn new(cause: &Cause, worker: Option<String>, death: Death) -> Self {
+        Self {
+            is_symptom: cause.is_symptom,
+            time_us: cause.time_us,
+            rank: cause.rank,
+            reporter: cause.reporter,
+            worker,
+            death,
+        }
+    }
+
+    pub fn is_of(&self, cause: &Cause) -> bool {
+        (self.is_symptom, self.time_us, self.rank) == (cause.is_symptom, cause.time_us, cause.rank)
+    }
 }
 
 /// Where a rank is.
@@ -153,6 +183,11 @@ pub enum Fact {
     Departures(Vec<Departure>),
     HoldLimits(Vec<(HoldLimit, RankSet)>),
     Bulletin(Bulletin),
+    Obituary(Obituary),
+    /// The ranks that had a section open after they had heard of the failure.
+    Protected(RankSet),
+    /// The ranks whose own errors have this likeness. The least likeness wins.
+    Alike(u64, RankSet),
 }
 
 impl Fact {

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RankSet;
 use super::card::{Card, Secret};
+use super::death::{KillCounts, LastWords};
 use super::facts::{Fact, Position};
 
 const PREAMBLE: [u8; 3] = *b"UH\x01";
@@ -84,6 +85,9 @@ pub enum Frame {
         answered: RankSet,
         cut: RankSet,
     },
+    /// What to say if the sender is lost. Each replaces the last, and none withdraws it.
+    LastWords(Option<Box<LastWords>>),
+    KillCounts(KillCounts),
 }
 
 /// An HMAC-SHA-256.
@@ -127,6 +131,17 @@ impl Frame {
             out.extend((body.len() as u32).to_le_bytes());
             out.extend(body);
         }
+    }
+
+    /// The last words that a handler can send, with no more than the signal, or their withdrawal.
+    pub fn bare_words(signal: Option<i32>) -> Vec<u8> {
+        let words = |signal| LastWords {
+            signal,
+            ..LastWords::default()
+        };
+        let mut bytes = Vec::new();
+        Self::LastWords(signal.map(words).map(Box::new)).encode(&mut bytes);
+        bytes
     }
 
     /// The first frame in `bytes` and its length, or `None` if more must come.

@@ -3,6 +3,7 @@
 //! It imports nothing else of the lifeline.
 
 mod card;
+mod death;
 mod facts;
 mod frame;
 mod rank_set;
@@ -10,8 +11,10 @@ mod rank_set;
 mod record;
 
 pub use card::{ADDRESS_LIMIT, CARD_CAPACITY, Card, PROTOCOL, Secret};
+pub use death::{Death, KillCounts, LastWords, MappedFile, Memory, Place, Sender};
 pub use facts::{
-    Bulletin, Cause, CauseKind, Departure, Fact, HoldLimit, Holds, Position, StopRound, Verdict,
+    Bulletin, Cause, CauseKind, Departure, Fact, HoldLimit, Holds, Obituary, Position, StopRound,
+    Verdict,
 };
 pub use frame::{FRAME_LIMIT, Frame, Introduction, Proof, Purpose, STRANGER_LIMIT};
 pub use rank_set::RankSet;

@@ -22,6 +22,52 @@ fn card() -> Card {
     }
 }
 
+fn words(sender: Sender) -> LastWords {
+    LastWords {
+        signal: 7,
+        sender: Some(sender),
+        address: Some(1),
+        is_stack_overflow: true,
+        is_watchdog: false,
+        thread: Some("t".into()),
+        python: Some(Place {
+            function: "f".into(),
+            file: Some("p".into()),
+            line: Some(2),
+            module: Some("m".into()),
+        }),
+        native: None,
+        complaint: Some("c".into()),
+        mapped_file: Some(MappedFile {
+            path: "d".into(),
+            offset: 3,
+            size: Some(4),
+            full_mount: Some("s".into()),
+        }),
+        stack: "k".into(),
+        step: Some(5),
+        collectives: Some(6),
+    }
+}
+
+fn memory() -> Memory {
+    Memory {
+        cgroup: Some("g".into()),
+        limit: Some(1),
+        used: Some(2),
+        resident: Some(3),
+    }
+}
+
+fn counts() -> KillCounts {
+    KillCounts {
+        boot: "b".into(),
+        on_host: Some(4),
+        in_cgroup: Some(("g".into(), 5, 6)),
+        pressure: Some(memory()),
+    }
+}
+
 fn samples() -> Vec<(String, Frame)> {
     let ranks = || RankSet::from(vec![(0, 2), (200, 300)]);
     let position = || Position {
@@ -57,6 +103,17 @@ fn samples() -> Vec<(String, Frame)> {
             traceback,
         })
     };
+    let obituary = |death| {
+        let Fact::Cause(cause) = cause(CauseKind::Lost) else {
+            unreachable!()
+        };
+        Frame::Fact(Fact::Obituary(Obituary::new(
+            &cause,
+            Some("w".into()),
+            death,
+        )))
+    };
+    let signalled = |sender| obituary(Death::Signal(Box::new(words(sender))));
     let introduction = |purpose| {
         let caller = Introduction {
             card: card(),
@@ -156,6 +213,28 @@ fn samples() -> Vec<(String, Frame)> {
         ("run", Frame::Run(Some(Secret([5, 6])))),
         ("fact-of", Frame::FactOf(2, Fact::Gone(ranks()))),
         ("subtree", Frame::Subtree(ranks())),
+        (
+            "last-words",
+            Frame::LastWords(Some(Box::new(words(Sender::Kernel)))),
+        ),
+        ("no-last-words", Frame::LastWords(None)),
+        ("kill-counts", Frame::KillCounts(counts())),
+        ("died-silent", obituary(Death::Silent(Some(counts())))),
+        ("died-not-for-memory", obituary(Death::NotForMemory)),
+        ("died-out-of-memory", obituary(Death::OutOfMemory(memory()))),
+        ("died-by-itself", signalled(Sender::Itself)),
+        ("died-from-outside", signalled(Sender::Outside { user: 1 })),
+        (
+            "died-by-process",
+            signalled(Sender::Process {
+                pid: 1,
+                user: 2,
+                name: "n".into(),
+                is_launcher: true,
+            }),
+        ),
+        ("protected", Frame::Fact(Fact::Protected(ranks()))),
+        ("alike", Frame::Fact(Fact::Alike(7, ranks()))),
         ("ping", Frame::Ping),
         ("pong", Frame::Pong),
         ("release", Frame::Release),

@@ -10,7 +10,9 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst};
 
 use once_cell::race::OnceRef;
 
-use crate::os::process;
+use super::fatal::{self, CRASHES};
+use super::record::{self, ENDINGS};
+use crate::os::{own_memory, process};
 
 pub const SIGNAL_COUNT: usize = 65;
 
@@ -89,11 +91,22 @@ pub fn arrange(signal: i32, is_wanted: impl FnOnce(Disposition) -> bool) {
     let behind = ours.and_then(|index| slot.behind(index));
     let next = match (behind, is_wanted(disposition(behind.unwrap_or(&current)))) {
         (Some(&theirs), false) => theirs,
+        // The program has saved ours and put it back with `signal`, which keeps no flags.
+        (Some(_), true) if current.sa_flags & libc::SA_SIGINFO == 0 => libc::sigaction {
+            sa_flags: current.sa_flags | libc::SA_SIGINFO | libc::SA_ONSTACK,
+            ..current
+        },
         (None, true) => {
             // A program with a handler may count on its calls being interrupted, as Python does.
             let flags = match disposition(&current) {
                 Disposition::Handled => {
-                    current.sa_flags & (libc::SA_RESTART | libc::SA_ONSTACK | libc::SA_NODEFER)
+                    let kept = libc::SA_RESTART | libc::SA_ONSTACK | libc::SA_NODEFER;
+                    let for_overflows = if signal == libc::SIGSEGV {
+                        libc::SA_ONSTACK
+                    } else {
+                        0
+                    };
+                    current.sa_flags & kept | for_overflows
                 }
                 _ => libc::SA_RESTART | libc::SA_ONSTACK,
             };
@@ -144,12 +157,21 @@ fn deliver(index: usize, signal: c_int, info: *mut libc::siginfo_t, context: *mu
     let Some((slot, theirs)) = slot.and_then(|slot| Some((slot, slot.behind(index)?))) else {
         return;
     };
-    // SAFETY: the kernel's, or what a handler of the program's has passed on, which may be NULL.
-    if unsafe { info.as_ref() }.is_some_and(|info| super::child::ignores(signal, info)) {
-        return;
-    }
     // SAFETY: errno's place is always valid.
     let errno = unsafe { *libc::__errno_location() };
+    let current = exchange(signal, None);
+    let is_from_kernel = current.sa_sigaction == ENTRIES[index] as usize;
+    let copy = match is_from_kernel {
+        true if current.sa_flags & libc::SA_SIGINFO == 0 => None,
+        // SAFETY: the kernel's.
+        true => unsafe { info.as_ref() }.copied(),
+        // A handler of the program's may call ours with one argument, and the rest is then garbage.
+        false => own_memory::get(info.addr() as u64),
+    };
+    let details = copy
+        .as_ref()
+        .filter(|it: &&libc::siginfo_t| it.si_signo == signal);
+    let known_context = details.map_or(std::ptr::null_mut(), |_| context);
     let (thread, place) = (process::thread_id() as usize, (&raw const errno).addr());
     let distance = context.addr().wrapping_sub(place);
     let outer @ [outer_thread, outer_place, outer_distance, passed] =
@@ -157,8 +179,20 @@ fn deliver(index: usize, signal: c_int, info: *mut libc::siginfo_t, context: *mu
     // A handler that jumped out has left its delivery behind. A new one has its context as near.
     let is_chained = thread == outer_thread && place < outer_place && distance != outer_distance;
     let has_handler = disposition(theirs) == Disposition::Handled;
+    let is_default = disposition(theirs) == Disposition::Default;
+    // A handler that calls the one before it would have found none, and the program gone on.
+    let is_called = is_chained
+        || (!is_from_kernel
+            && (disposition(&current) == Disposition::Handled || fatal::takes(signal)));
+    let is_dropped = details.is_some_and(|info| super::child::ignores(signal, info))
+        || (is_default && is_called && fatal::may_go_on(signal, known_context));
+    if is_default && !is_dropped {
+        record::note_sender(signal, details);
+    }
     let passes = match is_chained {
+        _ if is_dropped => false,
         true => passed & 1 << index == 0,
+        false if CRASHES.contains(&signal) || fatal::is_dying() => true,
         false => FILTER
             .get()
             .is_none_or(|filter| filter(signal, has_handler)),
@@ -174,7 +208,25 @@ fn deliver(index: usize, signal: c_int, info: *mut libc::siginfo_t, context: *mu
             false => ([thread, place, distance, 1 << index], Delivery::default()),
         };
         slot.set_delivery(during);
-        pass_on(theirs, signal, info, context);
+        let checked = details.map_or(std::ptr::null_mut(), |_| info);
+        let pass_on = || {
+            pass_on(
+                theirs,
+                signal,
+                if is_default { checked } else { info },
+                context,
+            )
+        };
+        match has_handler || is_default {
+            true => fatal::Delivery {
+                signal,
+                info: details,
+                context: known_context,
+                handler: theirs.sa_sigaction as u64,
+            }
+            .run(&pass_on),
+            false => pass_on(),
+        }
         slot.set_delivery(after);
     }
 }
@@ -190,8 +242,18 @@ fn pass_on(
         libc::SIG_IGN => {}
         libc::SIG_DFL => {
             exchange(signal, Some(theirs));
-            // SAFETY: the signal is blocked in its handler, so it acts when the handler returns.
-            unsafe { libc::raise(signal) };
+            let (process, thread) = (std::process::id(), process::thread_id());
+            // SAFETY: the kernel checks `info`, which it keeps for the core dump. The signal is
+            // blocked in its handler, so it acts when the handler returns.
+            unsafe {
+                if libc::syscall(libc::SYS_rt_tgsigqueueinfo, process, thread, signal, info) != 0 {
+                    libc::raise(signal);
+                }
+            }
+            // After `ppoll` or `sigsuspend`, the return would bring back a mask that blocks it.
+            if ENDINGS.contains(&signal) {
+                super::child::unblock(signal);
+            }
         }
         // SAFETY: SA_SIGINFO says which of the two types the program's handler has.
         handler => unsafe {

@@ -1,19 +1,24 @@
-//! Borrows signals from the program: to note a request to stop, to hold one back for a while, and
-//! to see that the program has been told to end.
+//! Borrows signals from the program: to note a request to stop, to hold one back for a while, to
+//! see that the program has been told to end, and to take its last words.
 //!
 //! The program's own handler still runs, and is put back when the signal is no longer needed. A
 //! forked child gets the program's behaviour. Calls that change a role must not race each other.
 
 mod chain;
 mod child;
+pub mod fatal;
 mod names;
+mod record;
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
-pub use libc::{SIGINT, SIGTERM};
+pub use libc::{SIGABRT, SIGINT, SIGTERM};
 pub use names::{can_request_stop, name, number};
 use once_cell::race::OnceRef;
+pub use record::{Record, Source};
 
+use super::signal_stack::SignalStack;
 use super::wakeup;
 use chain::Disposition;
 
@@ -75,6 +80,8 @@ pub fn begin(on_stop: &'static fn()) {
 
 /// Gives every signal back, and delivers those that were held.
 pub fn end() {
+    fatal::set(Duration::ZERO, false);
+    watch_crashes();
     OWNER.store(0, SeqCst);
     let borrowed = STOPS.0.swap(0, SeqCst) | HELD.0.swap(0, SeqCst);
     (1..=64)
@@ -91,6 +98,35 @@ pub fn watch() {
     signals
         .filter(|&signal| !STOPS.has(signal))
         .for_each(arrange);
+    watch_crashes();
+}
+
+/// Has a signal that may end this rank wait this long for its last words. Zero is for none.
+pub fn take_last_words(patience: Duration) {
+    fatal::set(patience, true);
+    watch();
+}
+
+/// The same in a rank's worker, whose rank ends it with SIGTERM as a matter of course.
+pub fn take_last_words_of_crashes(patience: Duration) {
+    fatal::set(patience, false);
+    watch_crashes();
+}
+
+/// Lets the calling thread say its last words even if its stack overflows.
+pub fn prepare_thread() {
+    if fatal::takes(libc::SIGSEGV) {
+        SignalStack::install_for_good();
+    }
+}
+
+/// As [`watch`], for the signals of a crash alone.
+pub fn watch_crashes() {
+    for signal in fatal::CRASHES.into_iter().filter(|_| !fatal::is_dying()) {
+        chain::arrange(signal, |theirs| {
+            theirs != Disposition::Ignored && fatal::takes(signal)
+        });
+    }
 }
 
 /// `signals` has bit N-1 for signal N.
@@ -139,10 +175,13 @@ pub fn take_handled() -> Option<i32> {
 }
 
 fn arrange(signal: i32) {
+    if fatal::is_dying() {
+        return;
+    }
     let is_watched = WATCHED.contains(&signal) && OWNER.load(SeqCst) != 0;
     chain::arrange(signal, |theirs| match theirs {
         _ if STOPS.has(signal) || child::is_listed(signal) => true,
-        Disposition::Default => HELD.has(signal),
+        Disposition::Default => HELD.has(signal) || fatal::takes(signal),
         // There is nothing to hold, and a program that it starts must ignore the signal too.
         Disposition::Ignored => false,
         Disposition::Handled => HELD.has(signal) || is_watched,

@@ -2,10 +2,15 @@
 
 use super::chain::SIGNAL_COUNT;
 
-const NAMES: [(&str, i32); 10] = [
+const NAMES: [(&str, i32); 15] = [
     ("HUP", libc::SIGHUP),
     ("INT", libc::SIGINT),
     ("QUIT", libc::SIGQUIT),
+    ("ILL", libc::SIGILL),
+    ("ABRT", libc::SIGABRT),
+    ("BUS", libc::SIGBUS),
+    ("FPE", libc::SIGFPE),
+    ("SEGV", libc::SIGSEGV),
     ("USR1", libc::SIGUSR1),
     ("USR2", libc::SIGUSR2),
     ("ALRM", libc::SIGALRM),

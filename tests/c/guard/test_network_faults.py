@@ -97,9 +97,12 @@ def test_a_rank_that_finishes_during_an_outage_is_not_lost(hosts, cluster):
 
 @pytest.mark.parametrize("vanished", [0, 3])
 def test_a_host_that_vanishes_is_named(hosts, cluster, vanished):
-    ranks = cluster.job(SIZE, hosts.on, UNHANG_GRACE=0, UNHANG_UNREACHABLE=2)
+    ranks = cluster.job(
+        SIZE, hosts.on, UNHANG_GRACE=0, UNHANG_UNREACHABLE=2, UNHANG_REPORT="report.json"
+    )
     assert all_do(ranks, "train 3") == [OK] * SIZE
     hosts.unplug(vanished)
     ranks[vanished].signal(signal.SIGKILL)
     assert_all_follow(without(ranks, vanished), "is unreachable")
     assert all(f"stops: rank {vanished} on " in rank.errors for rank in without(ranks, vanished))
+    assert '"restart": "may_help"' in (cluster.folder / "report.json").read_text()

@@ -106,23 +106,30 @@ def _run_worker(
 ) -> None:
     if signals:
         _ignore_stops(rank, signals)
+    _answer()
+    apply.wrap(table.WORKER_HANDLERS, functools.partial(_covering_again, rank, signals))
+    loop(*args, **kwargs)
+
+
+def _answer() -> None:
     with contextlib.suppress(Exhausted):  # Its rank then says that it gives no stacks.
         _native.child_answer(_run_worker.__name__)
-    loop(*args, **kwargs)
+
+
+def _covering_again(
+    rank: int, signals: int, set_handlers: Callable[[], None]
+) -> Callable[[], None]:
+    def set_and_cover() -> None:
+        with _blocked(signals):
+            set_handlers()
+            _native.child_ignore_signals(rank, signals)
+        _answer()
+
+    return set_and_cover
 
 
 def _ignore_stops(rank: int, signals: int) -> None:
     """As a signal no longer ends this worker, it ends with its rank."""
-
-    def ignoring_again(set_handlers: Callable[[], None]) -> Callable[[], None]:
-        def set_and_ignore() -> None:
-            with _blocked(signals):
-                set_handlers()
-                _native.child_ignore_signals(rank, signals)
-
-        return set_and_ignore
-
     _native.child_ignore_signals(rank, signals)
     with contextlib.suppress(Exhausted):  # The loader has a slower watchdog of its own.
         _native.child_exit_with(rank)
-    apply.wrap(table.WORKER_HANDLERS, ignoring_again)

@@ -377,8 +377,8 @@ STATEFUL_WORKER_LOOP = Patch(
 WORKER_LOOPS = (WORKER_LOOP, STATEFUL_WORKER_LOOP)
 WORKER_HANDLERS = Patch(
     "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers",
-    "has a worker go on ignoring them once PyTorch has set its handlers",
-    _WORKERS_DIE,
+    "has a worker go on ignoring them, and tell of a crash, once PyTorch has set its handlers",
+    f"{_WORKERS_DIE}, and a worker's crash has no line",
 )
 TRACKER_SEND = Patch(
     "multiprocessing.resource_tracker:ResourceTracker._send",
