@@ -271,10 +271,10 @@ class tqdm(progress[_T]):
         self._position = row
 
     def __lt__(self, other: tqdm[Any]) -> bool:
-        return abs(self.pos) < abs(other.pos)
+        return bool(abs(self.pos) < abs(other.pos))
 
     def __le__(self, other: tqdm[Any]) -> bool:
-        return abs(self.pos) <= abs(other.pos)
+        return bool(abs(self.pos) <= abs(other.pos))
 
     # ---- Its life ----
 
