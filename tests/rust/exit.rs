@@ -18,7 +18,9 @@ fn in_child(program: fn() -> Result<()>) -> (i32, String) {
         unsafe { libc::alarm(PATIENTLY.as_secs() as u32) };
         panic!("the child did not exit: {:?}", program());
     }
-    let mut child = Command::new(std::env::current_exe().unwrap());
+    let mut child = Command::new("env");
+    child.args(std::env::var_os("TEST_EMULATOR"));
+    child.arg(std::env::current_exe().unwrap());
     child.args([
         "--exact",
         std::thread::current().name().unwrap(),

@@ -1,4 +1,4 @@
-"""A real Slurm of two nodes. Each is a network namespace, so no daemon is reachable from outside."""
+"""A real Slurm of two nodes. Each is a network namespace, which nothing outside can reach."""
 
 import contextlib
 import os

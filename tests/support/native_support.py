@@ -6,7 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
-from support import ROOT, run, run_ok
+from support import EMULATOR, ROOT, run, run_ok
 
 SUPPORT = Path(__file__).parent
 BUILD = ROOT / "build" / "native"
@@ -61,7 +61,8 @@ def cases_in(language):
 def run_case(language, name, *, timeout=30, **env):
     """A sanitizer's finding fails the case, whatever status the case is meant to end with."""
     env = {"UNHANG_INTERFACE": "lo", "ASAN_OPTIONS": "detect_leaks=1"} | env
-    result = run([programs() / f"{language}_tests", name], timeout=timeout, env=env)
+    folder = Path(os.environ["TEST_PROGRAMS"]) if EMULATOR else programs()
+    result = run([*EMULATOR, folder / f"{language}_tests", name], timeout=timeout, env=env)
     assert not re.search(r"ERROR: \w+Sanitizer|runtime error:|check failed", result.stderr), (
         result.stderr
     )

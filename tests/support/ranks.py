@@ -8,7 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from support import ROOT, clean_env, kill_tree, run_ok, wait_until
+from support import EMULATOR, ROOT, clean_env, kill_tree, run_ok, wait_until
 
 OK, CANCELLED, TIMEOUT, FAILED, INVALID, UNAVAILABLE, FORKED, STOP = 0, 2, 3, 4, 5, 6, 8, 10
 EXIT_FAILED, EXIT_FOLLOWED, EXIT_STALLED = 1, 75, 124
@@ -23,6 +23,7 @@ SHOWS_HOLDS = {"UNHANG_LAST_WORDS": 0}
 def build_rank(folder):
     """Compiles rank.c against a fresh build of the library."""
     target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
+    target /= os.environ.get("CARGO_BUILD_TARGET", "")
     run_ok(["cargo", "build", "--locked"], cwd=ROOT, timeout=600)
     library = folder / "libunhang.so.0"
     library.write_bytes((target / "debug" / "libunhang.so").read_bytes())
@@ -30,7 +31,7 @@ def build_rank(folder):
     flags = ["-Wall", "-Wextra", "-Werror", "-pthread", f"-Wl,-rpath,{folder}"]
     run_ok(
         [
-            "cc",
+            os.environ.get("CC", "cc"),
             *flags,
             "-I",
             ROOT / "include",
@@ -131,7 +132,7 @@ class Cluster:
     def start(self, rank=0, size=1, prefix=(), stderr=None, **env):
         env = {"RANK": rank, "WORLD_SIZE": size, "UNHANG_RENDEZVOUS": self.rendezvous} | env
         log = self.folder / f"{len(self.started)}-rank{rank}.log"
-        self.started.append(Rank([*prefix, self.program], clean_env(**env), log, stderr))
+        self.started.append(Rank([*prefix, *EMULATOR, self.program], clean_env(**env), log, stderr))
         return self.started[-1]
 
     def job(self, size=4, each=lambda rank: {}, **env):
