@@ -16,8 +16,6 @@ COLLECTIVE, BACKGROUND, SURVIVES_ERRORS = 1, 2, 4
 PATIENCE = 30
 # No busy machine then cuts short a rank's last words, or the wait for all to print them.
 UNHURRIED = {"UNHANG_LAST_WORDS": PATIENCE, "UNHANG_NOTICE": PATIENCE}
-# With no handler for last words, a rank catches SIGTERM only while it holds it.
-SHOWS_HOLDS = {"UNHANG_LAST_WORDS": 0}
 
 
 def build_rank(folder):
@@ -158,6 +156,7 @@ class Mortals(Cluster):
 
     def start(self, rank=0, size=1, **options):
         usual = {"UNHANG_REPORT": "report.json", "UNHANG_GRACE": 0} | UNHURRIED
+        usual["UNHANG_NAME_SENDERS"] = 1
         return super().start(rank, size, **(usual | options))
 
     @property

@@ -1,4 +1,4 @@
-"""A stock loader's worker that crashes, and torchrun's restarts after a death or an error."""
+"""A loader's worker that crashes, and torchrun's restarts after a death or an error."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from support import ROOT
 @pytest.mark.every_torch
 def test_a_workers_crash_is_named_with_its_line(tmp_path):
     source = """
-        import ctypes
+        import ctypes, os
         class Shards(torch.utils.data.Dataset):
             def __len__(self):
                 return 8
@@ -26,19 +26,26 @@ def test_a_workers_crash_is_named_with_its_line(tmp_path):
                 return index
         dist.init_process_group("gloo")
         dist.barrier()
-        list(torch.utils.data.DataLoader(Shards(), num_workers=2, multiprocessing_context="fork"))
+        import unhang.torch
+        kind = unhang.torch if os.environ["LOADER"] == "unhang" else torch.utils.data
+        list(kind.DataLoader(Shards(), num_workers=2, multiprocessing_context="fork"))
         dist.barrier()
     """
     env, server = by_hand(UNHANG_REPORT="report.json", **UNHURRIED), Server()
     try:
-        with server.start(tmp_path, 2, IMPORTS, source, **env) as job:
-            assert job.wait() == [FOLLOWED, 1]
+        for loader in ("stock", "unhang"):
+            with server.start(tmp_path / loader, 2, IMPORTS, source, LOADER=loader, **env) as job:
+                assert job.wait() == [FOLLOWED, 1]
+            assert_crash_is_named(job)
     finally:
         server.close()
+
+
+def assert_crash_is_named(job):
     words = f"worker 1 crashed with SIGSEGV (address 0x8) at {job.line('string_at')} in __getitem__"
     assert all(words in log for log in job.output())
     assert "Unexpected segmentation fault encountered in worker" in job.output()[1]
-    death = json.loads((tmp_path / "report.json").read_text())["death"]
+    death = json.loads((job.folder / "report.json").read_text())["death"]
     assert (death["worker"], death["signal"]) == ("worker 1", "SIGSEGV")
 
 

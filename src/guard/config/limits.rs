@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::options::{OnDeadline, Options};
+use crate::os::python::Python;
 use crate::{Error, Result, env};
 
 const FIRST_LOOK: Duration = Duration::from_secs(5);
@@ -38,6 +39,8 @@ pub struct Limits {
     /// Whether the launcher's end fails the job.
     pub ends_orphans: bool,
     pub save_when_stuck: bool,
+    /// Whether SIGTERM and SIGHUP get a handler where the program has none.
+    pub names_senders: bool,
     /// Whether the `abort` hook gives the whole job the status of the rank that failed.
     pub abort_ends_job: bool,
 }
@@ -66,6 +69,7 @@ impl Default for Limits {
             ends_at_startup: None,
             ends_orphans: false,
             save_when_stuck: false,
+            names_senders: false,
             abort_ends_job: false,
         }
     }
@@ -128,6 +132,11 @@ impl Limits {
         limits.ends_at_startup = says_exit("UNHANG_ON_STARTUP_FAILURE")?;
         limits.ends_orphans = says_exit("UNHANG_ON_ORPHAN")? == Some(true);
         limits.save_when_stuck = is_on("UNHANG_SAVE_WHEN_STUCK")?;
+        // Native code would see that handler, and act on it. Python's `signal` keeps its own list.
+        limits.names_senders = match env::variable("UNHANG_NAME_SENDERS") {
+            Some(_) => is_on("UNHANG_NAME_SENDERS")?,
+            None => Python::running().is_some(),
+        };
         Ok(limits.overridden(options))
     }
 

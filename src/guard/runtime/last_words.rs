@@ -1,7 +1,6 @@
 //! Keeps this rank's will with its neighbours: its memory counts, and its words when a signal comes.
 
-use std::time::Duration;
-
+use crate::guard::config::Limits;
 use crate::lifeline::{Death, LastWords, Lifeline, News, Position};
 use crate::os::signals;
 use crate::status::deaths::{self, MemoryWatch, Scribe};
@@ -24,9 +23,10 @@ impl Will {
     }
 
     /// Open MPI installs its handlers only where there are none, and has by the time of a lifeline.
-    pub fn take_last_words(&mut self, patience: Duration, has_lifeline: bool) {
+    pub fn take_last_words(&mut self, limits: &Limits, has_lifeline: bool) {
         self.is_under_open_mpi &= !has_lifeline;
-        signals::take_last_words(patience * u32::from(!self.is_under_open_mpi));
+        let patience = limits.last_words * u32::from(!self.is_under_open_mpi);
+        signals::take_last_words(patience, limits.names_senders);
     }
 
     pub fn leave_with(&self, lifeline: &mut Lifeline) {

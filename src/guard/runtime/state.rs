@@ -488,7 +488,7 @@ impl State {
         signals::set_stops(all().fold(0, |signals, settings| signals | settings.stop_signals));
         if let Some(limits) = all().next_back().map(|innermost| innermost.limits) {
             self.will
-                .take_last_words(limits.last_words, self.connection.is_open());
+                .take_last_words(&limits, self.connection.is_open());
             self.send(Event::Configure(limits));
         }
     }
@@ -512,8 +512,7 @@ impl State {
         };
         let mut lifeline = opened.map_err(|why| self.work_locally(why)).ok()?;
         self.will.leave_with(&mut lifeline);
-        self.will
-            .take_last_words(self.policy.limits().last_words, true);
+        self.will.take_last_words(self.policy.limits(), true);
         signals::prepare_thread();
         Some((
             lifeline.card().to_text(),

@@ -374,12 +374,11 @@ fn wait_in(floor: Floor, phase: Phase, next: Phase) -> bool {
 }
 
 fn die(floor: Floor) {
-    let is_rank = TAKES_ENDINGS.load(SeqCst);
-    if wait_in(floor, Phase::Final, Phase::Released) && is_rank && !WAS_HEARD.load(SeqCst) {
+    if wait_in(floor, Phase::Final, Phase::Released) && !WAS_HEARD.load(SeqCst) {
         let line: &[u8] = match record::signal_and_handler().0 {
             SIGTERM => b"unhang: this rank is ended by SIGTERM\n",
             SIGHUP => b"unhang: this rank is ended by SIGHUP\n",
-            _ => b"unhang: this rank has crashed, and the guard cannot run to say where\n",
+            _ => b"unhang: this process has crashed, and no thread can run to say where\n",
         };
         let _ = output::write(output::STDERR, line, Deadline::Now);
     }

@@ -102,8 +102,8 @@ pub fn watch() {
 }
 
 /// Has a signal that may end this rank wait this long for its last words. Zero is for none.
-pub fn take_last_words(patience: Duration) {
-    fatal::set(patience, true);
+pub fn take_last_words(patience: Duration, names_senders: bool) {
+    fatal::set(patience, names_senders);
     watch();
 }
 

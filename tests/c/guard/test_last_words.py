@@ -342,6 +342,11 @@ def test_an_ignored_signal_stays_ignored_and_every_signal_is_given_back(mortals)
     assert (rank.do("finish"), taken()) == (OK, [])
 
 
+def test_a_native_program_finds_sigterm_as_it_left_it_unless_it_asks(mortals):
+    (rank,) = mortals.job(1, UNHANG_NAME_SENDERS="")
+    assert [rank.catches(it) for it in (SIGTERM, SIGHUP, SIGSEGV)] == [False, False, True]
+
+
 @pytest.mark.parametrize("off", ["0", " Off "])
 def test_last_words_can_be_turned_off(mortals, off):
     ranks = mortals.job(2, UNHANG_LAST_WORDS=off)

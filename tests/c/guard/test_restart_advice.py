@@ -89,6 +89,7 @@ def test_the_slurm_example(build_mortal, tmp_path, commands, attempt, answer, is
     env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_JOB_ID": 7, "SLURM_RESTART_COUNT": attempt}
     # A rank with a save to make is waited for, so both get to raise their errors.
     env |= {"UNHANG_RENDEZVOUS": "cards", "UNHANG_GRACE": 30, "HOOK_save": ""} | UNHURRIED
+    env["UNHANG_NAME_SENDERS"] = 1
     result = run([ROOT / "examples/requeue/job.sbatch", build_mortal()], env=env, cwd=tmp_path)
     reports = [json.loads(it.read_text())["restart"] for it in tmp_path.glob("failure-7-*.json")]
     assert (result.returncode, reports) == ((1, [answer]) if answer else (0, [])), result.stderr

@@ -9,7 +9,6 @@ from ranks import (
     COLLECTIVE,
     EXIT_FOLLOWED,
     OK,
-    SHOWS_HOLDS,
     SURVIVES_ERRORS,
     all_do,
     assert_all_follow,
@@ -84,7 +83,7 @@ def test_a_second_ctrl_c_gets_through_a_chain_of_handlers(cluster):
 
 
 def test_an_ignored_signal_stays_ignored_in_a_section(cluster):
-    (rank,) = cluster.job(1, **SHOWS_HOLDS)
+    (rank,) = cluster.job(1)
     assert [rank.do(command) for command in (f"ignore {INT}", "protect")] == [OK, OK]
     assert (rank.catches(TERM), rank.catches(INT)) == (True, False)
 
@@ -138,7 +137,7 @@ def test_ctrl_c_gets_through_otherwise(cluster, script):
 
 
 def test_a_short_section_after_a_long_one_holds_sigterm_only_for_its_own_limit(cluster):
-    saver, peer = cluster.job(2, **SHOWS_HOLDS)
+    saver, peer = cluster.job(2)
     saver.do("protect")
     wait_until(lambda: peer.catches(TERM), "the long hold")
     saver.do("unprotect")

@@ -8,7 +8,6 @@ import pytest
 from ranks import (
     BACKGROUND,
     OK,
-    SHOWS_HOLDS,
     TIMEOUT,
     all_do,
     assert_all_follow,
@@ -155,7 +154,7 @@ def test_there_is_no_stall_before_the_first_step(cluster):
 
 
 def test_a_section_holds_sigterm_on_every_rank(cluster):
-    ranks = cluster.job(4, UNHANG_FAN_OUT=2, **SHOWS_HOLDS)
+    ranks = cluster.job(4, UNHANG_FAN_OUT=2)
     ranks[3].send(*["protect", "unprotect"] * 40, "protect", "steps")
     ranks[3].expect("steps")
     wait_until(lambda: all(rank.catches(signal.SIGTERM) for rank in ranks), "the hold")
