@@ -43,6 +43,15 @@ fn is_set(name: &str) -> bool {
     env::variable(name).is_some()
 }
 
+/// One that runs a script has the script's name, and BusyBox's has only its name.
+fn is_shell(pid: u32) -> bool {
+    let names = [
+        processes::name(pid),
+        processes::program(pid).unwrap_or_default(),
+    ];
+    names.iter().any(|name| SHELLS.contains(&name.as_str()))
+}
+
 fn innermost() -> Option<&'static Kind> {
     KINDS.iter().find(|kind| is_set(kind.mark))
 }
@@ -61,7 +70,11 @@ pub fn job_id(world_size: u32) -> Vec<String> {
 /// Whether nobody starts this rank again once this process has failed. A wrapper script might.
 pub fn never_restarts_a_rank(world_size: u32) -> bool {
     let parent = std::os::unix::process::parent_id();
-    of_job(world_size).is_some_and(|kind| !processes::has_variable(parent, kind.mark))
+    of_job(world_size).is_some_and(|kind| match processes::has_variable(parent, kind.mark) {
+        Some(is_wrapper) => !is_wrapper,
+        // It may be sudo, or lie outside this container.
+        None => processes::name(parent) == "slurmstepd",
+    })
 }
 
 /// Looks out for the launcher's end.
@@ -75,22 +88,20 @@ pub struct Watch {
 impl Watch {
     /// `None` if no launcher is seen. It reads variables, so call it on the program's thread.
     pub fn new() -> Option<Self> {
-        let other = || OTHER_MARKS.into_iter().find(|name| is_set(name));
-        let mark = innermost().map(|kind| kind.mark).or_else(other)?;
-        let mut ancestors = processes::lineage(std::process::id()).skip(1);
-        let pid = ancestors.find(|&pid| !processes::has_variable(pid, mark))?;
-        let watch = Self {
+        let ancestors = Vec::from_iter(processes::lineage(std::process::id()).skip(1));
+        let marks = KINDS.iter().map(|kind| kind.mark).chain(OTHER_MARKS);
+        let setter = |mark| {
+            let lacks_it = |&pid: &u32| processes::has_variable(pid, mark) != Some(true);
+            ancestors.iter().position(lacks_it)
+        };
+        let setters = marks.filter(|mark| is_set(mark)).filter_map(setter);
+        let pid = ancestors[setters.filter(|&at| !is_shell(ancestors[at])).min()?];
+        Some(Self {
             pid,
             birth: processes::birth(pid)?,
             name: processes::name(pid),
             looked: Instant::now(),
-        };
-        // A shell that runs a script has the script's name, and BusyBox's has only its name.
-        let names = [
-            watch.name.clone(),
-            processes::program(pid).unwrap_or_default(),
-        ];
-        (!names.iter().any(|name| SHELLS.contains(&name.as_str()))).then_some(watch)
+        })
     }
 
     /// It looks only now and then, so it can be called often.

@@ -63,6 +63,11 @@ pub fn lineage(pid: u32) -> impl Iterator<Item = u32> {
 
 /// Whether the process with this [`birth`] is known to be gone. A lack of descriptors proves nothing.
 pub fn has_ended(pid: u32, born: u64) -> bool {
+    // While it lives, this takes no descriptor from under the program.
+    let link = fs::read_link(format!("/proc/{pid}/exe"));
+    if !link.is_err_and(|why| why.kind() == std::io::ErrorKind::NotFound) {
+        return false;
+    }
     match fs::read(format!("/proc/{pid}/stat")) {
         Ok(stat) => birth_in(&String::from_utf8_lossy(&stat)) != Some(born),
         Err(why) => {
@@ -71,11 +76,11 @@ pub fn has_ended(pid: u32, born: u64) -> bool {
     }
 }
 
-/// Whether it was started with this variable. Another user's process never seems to be.
-pub fn has_variable(pid: u32, name: &str) -> bool {
-    let all = read(format!("/proc/{pid}/environ")).unwrap_or_default();
+/// Whether it was started with this variable. `None` for another user's process.
+pub fn has_variable(pid: u32, name: &str) -> Option<bool> {
+    let all = read(format!("/proc/{pid}/environ"))?;
     let mut pairs = all.split('\0').filter_map(|pair| pair.split_once('='));
-    pairs.any(|(other, value)| other == name && !value.trim().is_empty())
+    Some(pairs.any(|(other, value)| other == name && !value.trim().is_empty()))
 }
 
 /// The file name of its executable, which for a script is the interpreter's.

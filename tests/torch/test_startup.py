@@ -251,7 +251,7 @@ def test_a_rank_that_cannot_reach_the_master_says_which_address_it_tried(start):
         wait_for_words(job, 0, "starting: rank 1 has not reached init_process_group")
 
 
-def test_an_earlier_attempts_failure_ends_nobody_where_nodes_count_attempts_differently(start):
+def test_on_several_nodes_an_earlier_attempt_or_a_node_with_restarts_left_ends_nobody(start):
     """The agents' store outlasts an attempt, and a node that did not fail keeps its count."""
     env = by_hand(
         TORCHELASTIC_USE_AGENT_STORE=True, TORCHELASTIC_RESTART_COUNT=0, LOCAL_WORLD_SIZE=1
@@ -267,6 +267,7 @@ def test_an_earlier_attempts_failure_ends_nobody_where_nodes_count_attempts_diff
             wait_for("go")
         train()
     """
+    restarts_left = {"TORCHELASTIC_MAX_RESTARTS": 1, "TORCHELASTIC_RUN_ID": "another"}
     with start(1, agent, "agent", **env) as store:
         store.wait_for("up")
         with start(2, RANK_1_FAILS, "first", **env) as first:
@@ -275,6 +276,10 @@ def test_an_earlier_attempts_failure_ends_nobody_where_nodes_count_attempts_diff
             wait_for_words(second, 0, "starting: rank 1 has not reached")
             assert not has_ended(second.pid(0))
             assert "no_such_package" not in second.output()[0]
+        with start(2, RANK_1_FAILS, "third", **env, **restarts_left) as third:
+            wait_for_words(third, 0, f"rank 0 waits for rank 1 to be started again .*{MISSING}")
+            wait_until(lambda: has_ended(third.pid(1)), "rank 1 to leave")
+            assert not has_ended(third.pid(0))
         store.mark("done")
         store.wait()
 

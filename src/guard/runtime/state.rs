@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use super::connection::{Connection, Meeting};
 use super::executor::Executor;
@@ -112,9 +112,9 @@ impl State {
         self.launch
     }
 
-    /// How long ago the outermost guard was entered.
-    pub fn age(&self) -> Duration {
-        self.born.elapsed()
+    /// When the outermost guard was entered, in microseconds since 1970.
+    pub fn started_us(&self) -> u64 {
+        now_us().saturating_sub(self.born.elapsed().as_micros() as u64)
     }
 
     pub fn position(&self) -> Position {

@@ -2,7 +2,7 @@
 //!
 //! | Key | Holds |
 //! |---|---|
-//! | `note` | The latest failure, as JSON. |
+//! | `note` | The first failure, as JSON. |
 //! | `beat` | A count that a failed rank raises for as long as it stays. |
 //! | `arrivals` | A line for each rank that has begun to wait: the rank, and the time. |
 //! | `report` | Such a line for the rank that says who is missing. |
@@ -19,6 +19,9 @@ use super::store::Store;
 use crate::guard::report::cause;
 use crate::guard::runtime::now_us;
 use crate::lifeline::{Cause, CauseKind, Position, RankSet};
+
+/// How often a rank tries to put its note in the place of a later one.
+const TRIES: usize = 4;
 
 /// A rank's failure. Ranks of different releases read it, so fields may only be added.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,8 +126,13 @@ impl<'a> Board<'a> {
         {
             self.store.set(&self.key("note"), b"none")?;
         }
-        self.store.append(&self.key("arrivals"), &self.own_line())?;
+        self.sign()?;
         self.count(self.place.attempt, "arrived")
+    }
+
+    /// Adds this rank to the arrivals, with the time.
+    pub fn sign(&self) -> io::Result<()> {
+        self.store.append(&self.key("arrivals"), &self.own_line())
     }
 
     pub fn missing(&self, started_us: u64) -> io::Result<RankSet> {
@@ -140,9 +148,23 @@ impl<'a> Board<'a> {
             && self.store.replace(&key, &last, &self.own_line())?)
     }
 
-    pub fn post(&self, note: &Note, has_arrived: bool) -> io::Result<()> {
-        self.store
-            .set(&self.key("note"), note.to_text().as_bytes())?;
+    /// An earlier failure of this attempt stays, as this one may be its effect.
+    pub fn post(&self, note: &Note, has_arrived: bool, started_us: u64) -> io::Result<()> {
+        let is_earlier = |it: Note| {
+            (it.attempt, it.is_final) == (note.attempt, note.is_final)
+                && it.rank != note.rank
+                && it.time_us <= note.time_us
+                && (self.place.host != Host::FirstAgent || it.time_us >= started_us)
+        };
+        let key = self.key("note");
+        for _ in 0..TRIES {
+            let last = self.store.get(&key)?;
+            if Note::parse(&last).is_some_and(is_earlier)
+                || self.store.replace(&key, &last, note.to_text().as_bytes())?
+            {
+                break;
+            }
+        }
         self.beat(1)?;
         self.count(note.attempt, if has_arrived { "heard" } else { "failed" })
     }

@@ -22,8 +22,6 @@ pub struct Place {
     pub rank: u32,
     pub world_size: u32,
     pub host: Host,
-    /// Whether the store goes when this process does.
-    pub keeps_store: bool,
     /// Tells this job from others that might use the store.
     pub job: String,
     pub attempt: u32,
@@ -48,21 +46,20 @@ impl Place {
         };
         let mut job = launcher::job_id(world_size);
         job.extend(env::variable("UNHANG_JOB_ID"));
+        // One of several torchruns restarts its own ranks alone, while the others' go on waiting.
+        let may_restart_node = number("LOCAL_WORLD_SIZE") != Some(world_size)
+            && number("TORCHELASTIC_RESTART_COUNT") < number("TORCHELASTIC_MAX_RESTARTS");
         Some(Self {
             master,
             rank: rank.rank,
             world_size,
             host,
-            keeps_store: match host {
-                Host::Rank0 => rank.rank == 0,
-                Host::OnlyAgent | Host::FirstAgent => number("GROUP_RANK") == Some(0),
-            },
             job: format!("{}/{world_size}", job.join("/")),
             attempt: match host {
                 Host::Rank0 => 0,
                 _ => number("TORCHELASTIC_RESTART_COUNT").unwrap_or(0),
             },
-            is_final: launcher::never_restarts_a_rank(world_size),
+            is_final: launcher::never_restarts_a_rank(world_size) && !may_restart_node,
         })
     }
 

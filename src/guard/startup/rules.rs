@@ -72,12 +72,18 @@ impl Stay {
             },
             // torchrun shows the error itself, and ends the rest.
             Host::OnlyAgent => Self::at_agent(limit.min(SKEW)),
-            Host::FirstAgent => Self::at_agent(limit),
+            Host::FirstAgent if place.is_final => Self::at_agent(limit),
+            Host::FirstAgent => Self::at_agent(limit.min(SKEW)),
         }
     }
 
     pub fn of_follower(place: &Place, limits: &Limits) -> Self {
-        let is_needed = place.keeps_store && place.host != Host::OnlyAgent;
+        let is_needed = match place.host {
+            Host::Rank0 => place.rank == 0,
+            Host::OnlyAgent => false,
+            // Its exit would have its torchrun end the rank that failed, or the store.
+            Host::FirstAgent => true,
+        };
         Self::at_agent(if is_needed {
             limits.startup_notice
         } else {
@@ -133,7 +139,6 @@ mod tests {
             rank: 0,
             world_size: 4,
             host,
-            keeps_store: true,
             job: String::new(),
             attempt: 0,
             is_final: true,
@@ -166,6 +171,14 @@ mod tests {
                 expected
             );
         }
+    }
+
+    #[test]
+    fn under_several_torchruns_no_follower_leaves_before_the_latecomers_have_heard() {
+        let (limits, mut place) = (Limits::default(), place(Host::FirstAgent));
+        place.rank = 3;
+        let stay = Stay::of_follower(&place, &limits);
+        assert_eq!(stay.for_latecomers, limits.startup_notice);
     }
 
     #[test]

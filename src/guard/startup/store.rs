@@ -1,19 +1,23 @@
 //! A client of c10d's TCPStore that the store does not count among its workers. Every call has a
-//! time limit.
+//! time limit, but for the system's own look-up of a name.
 //!
 //! PyTorch's own client would not do: the rank that fails may have no PyTorch, or hold the GIL, and
 //! that client logs a stack trace for a server that is not there yet.
 
 use std::io::{self, ErrorKind, Read};
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::time::Duration;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
 
+use crate::os::fork::PerProcess;
 use crate::os::peer;
 use crate::os::unshared::Unshared;
+use crate::sync::plain::lock;
 
 const PATIENCE: Duration = Duration::from_secs(2);
+const BETWEEN_LOOK_UPS: Duration = Duration::from_secs(3);
 const MAGIC: u32 = 0x3C85_F7CE;
 const VALUE_LIMIT: u64 = 16 << 20;
 
@@ -30,6 +34,27 @@ enum Query {
     Ping = 13,
 }
 
+/// The engine needs the same name server to start, so it is asked seldom.
+#[derive(Clone)]
+struct Resolved {
+    master: (String, u16),
+    addresses: Result<Vec<SocketAddr>, String>,
+    at: Instant,
+    has_answered: bool,
+}
+
+impl Resolved {
+    fn now(master: &(String, u16)) -> Self {
+        let addresses = master.to_socket_addrs().map(Vec::from_iter);
+        Self {
+            master: master.clone(),
+            addresses: addresses.map_err(|why| why.to_string()),
+            at: Instant::now(),
+            has_answered: false,
+        }
+    }
+}
+
 pub struct Store(Unshared<Socket>);
 
 fn counted(bytes: &[u8]) -> Vec<u8> {
@@ -43,11 +68,23 @@ fn key(name: &str) -> Vec<u8> {
 
 impl Store {
     /// Fails unless it is a store that answers there.
-    pub fn connect((host, port): &(String, u16)) -> io::Result<Self> {
+    pub fn connect(master: &(String, u16)) -> io::Result<Self> {
+        static LAST: PerProcess<Mutex<Option<Resolved>>> = PerProcess::new();
+        let last = lock(LAST.get()).clone();
+        let is_good = |it: &Resolved| it.has_answered || it.at.elapsed() < BETWEEN_LOOK_UPS;
+        let last = last.filter(|it| it.master == *master && is_good(it));
+        let mut found = last.unwrap_or_else(|| Resolved::now(master));
         let mut result = Err(ErrorKind::AddrNotAvailable.into());
-        for address in (host.as_str(), *port).to_socket_addrs()? {
-            result = result.or_else(|_| Self::at(address));
+        match found.addresses.clone() {
+            Err(why) => result = Err(io::Error::other(why)),
+            Ok(addresses) => {
+                for address in addresses {
+                    result = result.or_else(|_| Self::at(address));
+                }
+            }
         }
+        found.has_answered = result.is_ok();
+        *lock(LAST.get()) = Some(found);
         result
     }
 

@@ -49,6 +49,8 @@ impl Teller {
         {
             return None;
         }
+        // A rank that has made steps without a group has not failed at start-up.
+        let may_make_group = may_make_group && cause.step <= Some(0);
         let stay = Stay::of_failed_rank(may_make_group, &place, runtime.read().policy().limits());
         Some(Self {
             note: Note::new(cause, &place),
@@ -65,12 +67,13 @@ impl Teller {
     pub fn run(mut self) {
         let life = Life::Failed(self.note.to_text());
         self.runtime.update(|state| state.startup = Some(life));
+        let started_us = self.runtime.read().started_us();
         let (began, mut has_spoken) = (Instant::now(), false);
         // Whatever listens at the address of a rank 0 that has not come that far is another job's.
         let may_have_store =
             self.place.host != Host::Rank0 || self.place.rank != 0 || self.has_arrived;
         loop {
-            let post = |board: Board| board.post(&self.note, self.has_arrived);
+            let post = |board: Board| board.post(&self.note, self.has_arrived, started_us);
             if may_have_store && Board::open(&self.place).and_then(post).is_ok() {
                 return self.staying.until_heard(&self.place, self.place.attempt, 1);
             }

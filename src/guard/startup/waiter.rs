@@ -14,7 +14,7 @@ use crate::Deadline;
 use crate::diagnose::{Kind, Life, not_started};
 use crate::guard::config::Limits;
 use crate::guard::policy::Event;
-use crate::guard::runtime::{Runtime, State, now_us};
+use crate::guard::runtime::{Runtime, State};
 use crate::lifeline::RankSet;
 use crate::status::{self, Sibling};
 use crate::text::in_seconds;
@@ -75,15 +75,17 @@ struct Waiter<'a> {
     trouble: Option<(String, Instant)>,
     /// The failure that was printed last.
     told: Option<String>,
+    /// Its rank, whose absence needs no more words.
+    failed: RankSet,
     has_named_ranks: bool,
     has_named_master: bool,
     has_spoken: bool,
 }
 
 pub fn run(wait: &Wait, runtime: &Arc<Runtime>) {
-    let (limits, age) = {
+    let (limits, started_us) = {
         let state = runtime.read();
-        (*state.policy().limits(), state.age())
+        (*state.policy().limits(), state.started_us())
     };
     let waiter = Waiter {
         wait,
@@ -91,12 +93,13 @@ pub fn run(wait: &Wait, runtime: &Arc<Runtime>) {
         runtime,
         limits,
         began: Instant::now(),
-        started_us: now_us().saturating_sub(age.as_micros() as u64),
+        started_us,
         looks: 0,
         beat: None,
         missing: RankSet::default(),
         trouble: None,
         told: None,
+        failed: RankSet::default(),
         has_named_ranks: false,
         has_named_master: false,
         has_spoken: false,
@@ -191,6 +194,11 @@ impl Waiter<'_> {
             board.arrive()?;
             self.wait.has_arrived.store(true, SeqCst);
         }
+        // A node that is restarted alone takes earlier arrivals for those of another attempt.
+        let may_look_stale = self.place.host == Host::FirstAgent && self.told.is_some();
+        if may_look_stale && self.looks.is_multiple_of(4 * LOOKS_FOR_A_BEAT) {
+            board.sign()?;
+        }
         let beat = board.beat(0)?;
         let last = self.beat.replace(beat);
         let is_live = last.is_some_and(|last| last != beat);
@@ -202,8 +210,7 @@ impl Waiter<'_> {
             return Ok(board.note()?.map(|note| (note, is_live)));
         }
         let patience = rules::patience(true, self.wait.timeout, self.place, &self.limits);
-        let is_due =
-            !self.has_named_ranks && self.told.is_none() && self.began.elapsed() >= patience;
+        let is_due = !self.has_named_ranks && self.began.elapsed() >= patience;
         if is_due
             || self
                 .looks
@@ -213,7 +220,9 @@ impl Waiter<'_> {
         }
         if is_due {
             self.has_named_ranks = true;
-            if !self.missing.is_empty() && board.claim_report(self.started_us)? {
+            if !self.missing.without(&self.failed).is_empty()
+                && board.claim_report(self.started_us)?
+            {
                 self.name_ranks();
             }
         }
@@ -253,16 +262,18 @@ impl Waiter<'_> {
             Verdict::Say => {
                 let summary = cause.summary();
                 let last = self.told.replace(summary.clone());
+                self.failed = RankSet::of(note.rank);
                 if last.as_ref() != Some(&summary) {
                     let (me, other) = (place.rank, note.rank);
-                    let cure = match self.limits.ends_at_startup {
-                        None if !note.is_final => {
-                            " (UNHANG_ON_STARTUP_FAILURE=exit would end the wait)"
+                    let hope = match self.limits.ends_at_startup {
+                        _ if note.is_final => "",
+                        None => {
+                            " to be started again (UNHANG_ON_STARTUP_FAILURE=exit would end the wait)"
                         }
-                        _ => "",
+                        Some(_) => " to be started again",
                     };
                     runtime.say(&format!(
-                        "rank {me} waits for rank {other} to be started again{cure}: {summary}"
+                        "rank {me} waits for rank {other}{hope}: {summary}"
                     ));
                     self.has_spoken = true;
                 }
@@ -292,7 +303,7 @@ impl Waiter<'_> {
 
     fn name_master(&mut self, since: Instant) {
         let patience = rules::patience(false, self.wait.timeout, self.place, &self.limits);
-        let is_due = since.elapsed() >= patience && self.told.is_none();
+        let is_due = since.elapsed() >= patience && !self.failed.contains(0);
         if let Some((words, _)) = self
             .trouble
             .clone()
