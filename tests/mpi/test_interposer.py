@@ -21,6 +21,7 @@ from mpi_programs import (
 from asking import Asker, line_of
 from mpi_support import BANNERS, ENV, find_mpi
 from native_support import CC
+from ranks import UNHURRIED
 from support import clean_env, kill_tree, run, run_ok
 
 # The first test also builds the library.
@@ -66,6 +67,16 @@ def test_every_rank_names_the_cause(mpi, scenario, cause, tmp_path):
     assert json.loads((tmp_path / "report").read_text())["rank"] == 1
     if mpi == "openmpi" and scenario in ("abort", "fatal", "exit"):
         assert result.returncode == {"abort": 7, "fatal": 2, "exit": 3}[scenario]
+
+
+@each_mpi
+@pytest.mark.parametrize(("scenario", "cause"), [("crash", "SIGSEGV"), ("assert", "assert")])
+def test_every_rank_names_a_crash_with_its_function(mpi, scenario, cause):
+    result = guarded(mpi, build(mpi), scenario, **UNHURRIED)
+    assert result.returncode != 0
+    stops = re.findall(r"unhang: rank (\d) stops: rank 1 (.*)", result.stderr)
+    assert sorted(rank for rank, _ in stops) == ["0", "2"]
+    assert all(cause in words and "go_wrong" in words for _, words in stops)
 
 
 @each_mpi
