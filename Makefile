@@ -116,7 +116,7 @@ test-native: environment tools
 	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/c tests/cpp tests/project
 
 test-python: environment tools
-	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/python
+	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/python tests/mpi
 
 # The oldest Python and torch, the newest Python, and one with no GIL. `make test` has no time for them.
 test-other-pythons: wheel

@@ -43,6 +43,7 @@ void train_until_connected(unhang::Guard& guard) {
     is_up = guard.wait_for_lifeline(10ms);
     MPI_Allreduce(MPI_IN_PLACE, &is_up, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
   }
+  MPI_Barrier(MPI_COMM_WORLD);  // Or a rank's last step could come after another's fault.
 }
 
 void fail_on(int failing_rank) {

@@ -37,6 +37,13 @@ def descendants(pid):
     return found
 
 
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
+    except OSError:
+        return True
+
+
 def kill_tree(process):
     """Ends a process that a test started, and all that it started in turn."""
     if process.poll() is None:

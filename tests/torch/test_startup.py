@@ -5,14 +5,13 @@ import os
 import re
 import signal
 import textwrap
-from pathlib import Path
 
 import pytest
 from torch_job import by_hand
 from warm_jobs import Server
 
 from python_job import FOLLOWED, PRELUDE, UNHANG_RUN, Job, free_port
-from support import wait_until
+from support import has_ended, wait_until
 
 HELPERS = """
     import unhang
@@ -113,13 +112,6 @@ def test_a_rank_that_may_be_started_again_is_waited_for(start):
             assert (second.wait(), job.wait()) == ([0], [0, 1])
         assert job.output()[0].count("no_such_package") == 1
         assert "trained" in job.output()[0]
-
-
-def has_ended(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
-    except OSError:
-        return True
 
 
 def test_under_srun_a_failure_that_a_wrapper_may_retry_ends_nobody(start, tmp_path):

@@ -6,6 +6,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 from torch_job import GLOO_HANG, IMPORTS, PATIENT, by_hand, torchrun
 
 from python_job import FOLLOWED, STALLED, Job, run_alone
@@ -229,7 +230,8 @@ def test_each_rank_counts_the_same_collectives_or_gives_no_count(tmp_path):
     """
     with Job(tmp_path, IMPORTS, source) as job:
         ended = job.start_ranks(3, **by_hand()).wait()
-    assert ended[0].out.startswith("2 ")
+    # In torch 2.13 the monitored barrier takes two numbers.
+    assert ended[0].out.startswith("4 " if torch.__version__.startswith("2.13") else "2 ")
     assert [rank[:2] for rank in ended] == [(0, ended[0].out)] * 3
 
 

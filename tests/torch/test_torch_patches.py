@@ -9,12 +9,12 @@ from python_job import FOLLOWED, UNHANG_RUN, Job, run_alone
 @pytest.mark.every_torch
 def test_the_table_fits_and_compiled_code_can_call_what_is_wrapped(tmp_path):
     source = """
-        import importlib, importlib.util, warnings
+        import importlib, importlib.util, re, warnings
         from unhang._patches import apply, table
         for patch in table.rows():
             if patch.package != "python" and importlib.util.find_spec(patch.package):
                 version = importlib.import_module(patch.package).__version__
-                assert ".".join(version.split(".")[:2]) in table.TESTED[patch.package].split()
+                assert ".".join(version.split(".")[:2]) in re.split("[, ]", table.TESTED[patch.package])
                 if apply.is_expected(patch):
                     importlib.import_module(patch.module)
                     assert apply.problem_with(patch) is None, patch

@@ -1,16 +1,13 @@
 """Adopted children die with the process, not before, and no other process is touched."""
 
 import os
-import select
 import signal
+import time
 
 import pytest
 
 from ranks import INVALID, OK
-
-
-def has_ended(pidfd, within):
-    return bool(select.select([pidfd], [], [], within)[0])
+from support import has_ended, wait_until
 
 
 @pytest.mark.parametrize("end", [f"raise {signal.SIGKILL:d}", "exit 0", "_exit 3"])
@@ -21,16 +18,16 @@ def test_children_die_with_their_rank_and_bystanders_live(cluster, end):
         pids.append(rank.do("child"))
         assert [rank.do(f"adopt {pids[-1]}") for _ in range(2)] == [OK, OK]
     # Forked last, it inherits whatever ties the others to the rank.
-    *adopted, bystander = map(os.pidfd_open, [*pids, rank.do("child")])
+    bystander = rank.do("child")
     rank.send("finish", "free")
     rank.expect("free")
-    assert not any(has_ended(child, 0.1) for child in adopted)
+    time.sleep(0.2)
+    assert not any(map(has_ended, pids))
     rank.send(end)
-    assert all(has_ended(child, 30) for child in adopted)
-    assert not has_ended(bystander, 0.1)
-    signal.pidfd_send_signal(bystander, signal.SIGKILL)
-    for pidfd in [*adopted, bystander]:
-        os.close(pidfd)
+    wait_until(lambda: all(map(has_ended, pids)), "the adopted children to end")
+    time.sleep(0.1)
+    assert not has_ended(bystander)
+    os.kill(bystander, signal.SIGKILL)
 
 
 def test_only_the_ranks_own_children_are_accepted(cluster):
@@ -48,8 +45,6 @@ def test_a_child_that_has_ended_costs_no_descriptor(cluster):
         pid = rank.do("child")
         assert rank.do(f"adopt {pid}") == OK
         counts.add(rank.do("descriptors"))
-        child = os.pidfd_open(pid)
-        signal.pidfd_send_signal(child, signal.SIGKILL)
-        assert has_ended(child, 30)
-        os.close(child)
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda pid=pid: has_ended(pid), "the child to end")
     assert len(counts) == 1

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 # The oldest and the newest release of each package that the tests run on. The rest is Python's.
 TESTED = {
-    "torch": "2.6 and 2.16",
+    "torch": "2.6, 2.13 and 2.16",
     "torchdata": "0.11",
     "safetensors": "0.8",
     "lightning": "2.6",
