@@ -155,6 +155,19 @@ impl Announcer {
             );
             context.post(Fact::Cause(uneven));
         }
+        // A proof need not wait for a better explanation, once every rank is seen to be alive.
+        let (replica, me) = (context.replica(), context.here.rank);
+        if let Some(known) = replica.cause().filter(|it| it.kind == CauseKind::Uneven)
+            && (known.is_symptom && known.reporter == me && !self.is_settled())
+            && replica.all_present_are_in(replica.heard())
+            && uneven::is_proven_of(known.rank, sample, replica)
+        {
+            let proven = Cause {
+                is_symptom: false,
+                ..known.clone()
+            };
+            context.post(Fact::Cause(proven));
+        }
     }
 
     /// Prints the cause, unless that has been done. Word of an earlier failure may come late.

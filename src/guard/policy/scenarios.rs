@@ -333,6 +333,29 @@ fn uneven_input_is_proved_only_by_the_groups_own_count() {
 }
 
 #[test]
+fn an_engines_error_waits_for_no_better_cause_only_if_a_finished_rank_is_proven_short() {
+    for (entered_by_0, has_finished) in [(7, true), (8, true), (7, false)] {
+        let mut job = Cluster::new(3);
+        let sample = job.set_counts(0, entered_by_0, 0);
+        job.send(0, Event::LeaveGroups(sample, None));
+        if has_finished {
+            job.send(0, Event::Finish);
+        }
+        job.run(0.1);
+        let sample = job.set_counts(1, 8, 8);
+        job.send(1, Event::Sampled(sample, job.now));
+        job.raise(1, "gloo: connection closed by peer");
+        job.run(0.19);
+        let is_told = |rank: &Process| rank.said.iter().any(|it| it.contains("uneven input"));
+        let is_proven = entered_by_0 == 7 && has_finished;
+        assert_eq!(job.ranks.iter().any(is_told), is_proven);
+        job.run(30.0);
+        assert!(job.ranks.iter().all(is_told));
+        assert_eq!(job.statuses(), [Some(75), Some(1), Some(75)]);
+    }
+}
+
+#[test]
 fn a_stale_count_for_a_group_that_was_left_proves_nothing() {
     let mut job = Cluster::new(2);
     for entered in [8, 3] {

@@ -22,6 +22,12 @@ pub fn is_suspected(sample: &Sample, replica: &Replica) -> bool {
     short_member(sample, replica, |group| group.entered).is_some()
 }
 
+/// Whether `rank` has finished, with no error to tell of, short of a collective that this one entered.
+pub fn is_proven_of(rank: u32, sample: &Sample, replica: &Replica) -> bool {
+    let short = short_member(sample, replica, |group| group.entered);
+    short.is_some_and(|it| it.rank == rank) && replica.finished().contains(rank)
+}
+
 /// The rank for which this one is blocked in vain.
 pub fn awaited_in_vain<'a>(sample: &Sample, replica: &'a Replica) -> Option<&'a Position> {
     short_member(sample, replica, |group| group.awaited).or_else(|| {

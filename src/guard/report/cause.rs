@@ -19,6 +19,7 @@ const SUMMARY_LIMIT: usize = 1200;
 const LOSS_BACKDATING_US: u64 = 100_000;
 
 const UNDESCRIBED: &str = " (its message could not be read in time)";
+const ENGINE_SAID: &str = ". The engine said: ";
 
 const ENGINES: [&str; 6] = [
     "gloo",
@@ -135,7 +136,7 @@ pub fn as_uneven(waiting: Cause, finished: &Position) -> Cause {
         if waiting.message.is_empty() {
             ""
         } else {
-            ". The engine said: "
+            ENGINE_SAID
         },
         waiting.message,
     );
@@ -202,7 +203,7 @@ impl Cause {
     /// Whether the error was raised on this rank.
     pub fn was_raised_by(&self, rank: u32) -> bool {
         let is_an_error = matches!(self.kind, CauseKind::Error | CauseKind::Engine)
-            || (self.kind == CauseKind::Uneven && self.is_symptom);
+            || (self.kind == CauseKind::Uneven && self.message.contains(ENGINE_SAID));
         is_an_error && self.reporter == rank
     }
 
