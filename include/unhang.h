@@ -1965,7 +1965,8 @@ unhang_status unhang_map_new(struct unhang_pool *pool,
  *
  * Otherwise: `UNHANG_CLOSED` after the last result; `UNHANG_FAILED` for ever, after the results
  * before the failure; `UNHANG_CANCELLED`; `UNHANG_TIMEOUT`. A worker of the same pool does the work
- * itself if no other is free, even past the timeout, so maps may nest.
+ * itself if no other is free, even past the timeout, so maps may nest. While the map's workers fill
+ * every core, a waiting consumer lets results gather for up to 1 ms.
  */
 unhang_status unhang_map_next(struct unhang_map *map, void **item, int64_t timeout_ms);
 

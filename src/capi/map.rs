@@ -113,7 +113,8 @@ pub unsafe extern "C" fn unhang_map_new(
 ///
 /// Otherwise: `UNHANG_CLOSED` after the last result; `UNHANG_FAILED` for ever, after the results
 /// before the failure; `UNHANG_CANCELLED`; `UNHANG_TIMEOUT`. A worker of the same pool does the work
-/// itself if no other is free, even past the timeout, so maps may nest.
+/// itself if no other is free, even past the timeout, so maps may nest. While the map's workers fill
+/// every core, a waiting consumer lets results gather for up to 1 ms.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unhang_map_next(
     map: *mut unhang_map,

@@ -13,11 +13,13 @@ use crate::os::fork::Origin;
 use crate::prefetch::Source;
 use crate::queue::{self, Release};
 use crate::registry::{Kind, Listed, Listing, State, Stats, Thread, Uncollected, exit, threads};
-use crate::sync::hooks::{self, Hooks, ThreadHooks};
-use crate::sync::{Mutex, lock};
+use crate::sync::hooks::{self, Blocking, Hooks, ThreadHooks};
+use crate::sync::{Event, Mutex, lock};
 use crate::{Deadline, Error, Result, Status};
 
 const CANCELLED: Error = Error::fixed(Status::Cancelled, "the map was cancelled");
+/// How long results may gather while every core works for the map.
+const GATHERING: Duration = Duration::from_millis(1);
 
 /// How to make a map.
 ///
@@ -204,6 +206,18 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
         }))
     }
 
+    /// To be woken for each result would take a tenth of the workers' time from short items.
+    fn wait_for_result(&self, deadline: Deadline) -> bool {
+        let (result, has_result) = (&self.events.result, || self.has(state::RESULT));
+        let _blocking = (deadline != Deadline::Now).then(Blocking::begin);
+        if let Some(slack) = &self.events.slack {
+            let is_worker_idle = || self.events.work.has_waiters() && has_result();
+            let soon = deadline.min(Deadline::after(GATHERING));
+            slack.give_way(soon, || self.has(state::SLACK) || is_worker_idle());
+        }
+        has_result() || result.wait(deadline, has_result, || self.contender(false))
+    }
+
     /// A worker's wait for its own pool's map, which may have no other worker to count on.
     fn wait_or_help(&self, deadline: Deadline) -> bool {
         let (help, has_result) = (&self.events.help, || self.has(state::RESULT));
@@ -230,10 +244,9 @@ impl<I: Send + 'static, O: Send + 'static> MapOutput<O> for Mapping<I, O> {
             return result;
         }
         let (deadline, helps) = (Deadline::after(timeout), self.pool.is_own_thread());
-        let has_result = || self.has(state::RESULT);
         while match helps {
             true => self.wait_or_help(deadline),
-            false => (self.events.result).wait(deadline, has_result, || self.contender(false)),
+            false => self.wait_for_result(deadline),
         } {
             if let Some(result) = self.take() {
                 return result;
@@ -267,7 +280,8 @@ impl<I: Send + 'static, O: Send + 'static> Listed for Mapping<I, O> {
     fn describe(&self, stats: &mut Stats) {
         let is_stuck = self.active_threads().iter().any(Thread::is_stuck);
         stats.threads = self.reader.get().is_some_and(Thread::is_running).into();
-        stats.consumer_wait = self.events.result.waited() + self.events.help.waited();
+        let waits = [&self.events.result, &self.events.help].into_iter();
+        stats.consumer_wait = waits.chain(&self.events.slack).map(Event::waited).sum();
         let state = lock(&self.state);
         let reason = state.cancelled.as_ref().map(|(reason, _)| reason);
         stats.state = match reason.or(state.window.first_failure()).map(Error::status) {

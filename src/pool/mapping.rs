@@ -18,6 +18,9 @@ use crate::sync::hooks::Blocking;
 use crate::sync::{AtomicUsize, Event, Mutex, clean_up, contain, lock};
 use crate::{Deadline, Error, Result};
 
+/// About a microsecond's worth.
+const LOOKS_AT_THE_SOURCE: u32 = 64;
+
 pub(super) struct Mapping<I, O> {
     pub(super) own: Weak<Self>,
     pub(super) name: String,
@@ -37,18 +40,21 @@ pub(super) struct Events {
     summary: CachePadded<AtomicUsize>,
     pub(super) result: Event,
     pub(super) room: Event,
+    /// For a consumer that has no core to itself, and so lets results gather.
+    pub(super) slack: Option<Event>,
     /// For helpers: a result, or work that only they can do.
     pub(super) help: Event,
     pub(super) finished: Event,
     /// Workers only spin here. They sleep in the pool.
-    work: Event,
+    pub(super) work: Event,
 }
 
 impl Events {
     pub(super) fn new(pool: &Workers) -> Self {
         // With a worker on every core, the consumer has none to itself. Under a shared lock only
         // one of them runs at a time.
-        let event = if !pool.shares_a_lock && pool.count >= cores() {
+        let is_crowded = !pool.shares_a_lock && pool.count >= cores();
+        let event = if is_crowded {
             Event::in_a_crowd
         } else {
             Event::default
@@ -56,6 +62,7 @@ impl Events {
         Self {
             result: event(),
             work: event(),
+            slack: is_crowded.then(Event::default),
             ..Self::default()
         }
     }
@@ -81,7 +88,7 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
         let mut state = lock(&self.state);
         let value = change(&mut state);
         let calls_worker = state.calls_worker(self.pool.count);
-        let mut summary = state.summary();
+        let mut summary = state.summary(self.pool.count);
         state.count_time_full(summary);
         if self.pool.shares_a_lock {
             summary |= state.progress() << state::PROGRESS_SHIFT;
@@ -106,6 +113,9 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
             if new_bits & bits != 0 {
                 event.notify_all();
             }
+        }
+        if new_bits & state::SLACK != 0 {
+            events.slack.iter().for_each(Event::notify_all);
         }
         if calls_worker && let Some(own) = self.own.upgrade() {
             self.pool.call_worker(own);
@@ -218,7 +228,21 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
         blocking.get_or_insert_with(Blocking::begin);
         let queued = self.pool.queued();
         let ready = || self.has(state::WORK | state::OVER) || self.pool.queued() > queued;
-        self.events.work.spin(ready, || self.contender(true))
+        // With room left, another worker has the source, and will most likely be quick about it.
+        let is_next_in_line = self.events.slack.is_some() && self.has(state::ROOM);
+        let look = |_| {
+            std::hint::spin_loop();
+            ready()
+        };
+        // Results need gather no longer, as this core is free for the consumer.
+        let call_consumer = || {
+            if self.has(state::RESULT) {
+                self.events.slack.iter().for_each(Event::notify_all);
+            }
+            ready()
+        };
+        (is_next_in_line && (0..LOOKS_AT_THE_SOURCE).any(look))
+            || (self.events.work).spin(call_consumer, || self.contender(true))
     }
 
     /// Runs one step, and records it under the same lock in which `next` picks the one after.
@@ -234,9 +258,7 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
                 Ok(Some(input)) => {
                     return self.update(|state| {
                         (state.idle_source, state.is_reading) = (Some(source), false);
-                        state.window.add(input);
-                        // Whoever read an input applies it, whatever else is waiting.
-                        state.claim_input()
+                        state.claim_own(input)
                     });
                 }
                 ended => self.close(*source, ended.err()),

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 
 /// A consumer would not have to wait.
 pub(super) const RESULT: usize = 1;
-/// A worker would find something to do.
+/// A worker that lingers would find something to do.
 pub(super) const WORK: usize = 1 << 1;
 /// The source's own thread would not have to wait.
 pub(super) const ROOM: usize = 1 << 2;
@@ -27,8 +27,10 @@ pub(super) const CANCELLED: usize = 1 << 5;
 pub(super) const FINISHED: usize = 1 << 6;
 /// There is work, and no result is on its way.
 pub(super) const STALLED: usize = 1 << 7;
+/// Some worker is not with the map, or the window is nearly full.
+pub(super) const SLACK: usize = 1 << 8;
 /// Above the bits is a count that grows with each step of each item.
-pub(super) const PROGRESS_SHIFT: u32 = 8;
+pub(super) const PROGRESS_SHIFT: u32 = 9;
 
 /// The user's code. The last participant drops it, when no work is left.
 pub(super) struct Callbacks<I, O> {
@@ -62,19 +64,21 @@ pub(super) enum Step<I> {
     Discard(VecDeque<I>),
 }
 
+/// What changes with each item comes first, so that the lock brings few cache lines with it.
+#[repr(C)]
 pub(super) struct MapState<I, O> {
-    pub(super) window: Window<I, O>,
     /// The source, between the turns that workers take at it.
     pub(super) idle_source: Option<Box<Source<I>>>,
     pub(super) is_reading: bool,
-    pub(super) is_source_closed: bool,
-    pub(super) callbacks: Option<Arc<Callbacks<I, O>>>,
-    pub(super) participants: Vec<Participant>,
-    active_workers: usize,
     /// Whether the pool has been asked for a worker that has not come yet.
     pub(super) has_called: bool,
     /// Workers that have nothing to do and will look again by themselves.
     pub(super) lingering: usize,
+    pub(super) window: Window<I, O>,
+    pub(super) is_source_closed: bool,
+    pub(super) callbacks: Option<Arc<Callbacks<I, O>>>,
+    pub(super) participants: Vec<Participant>,
+    active_workers: usize,
     /// What consumers get since the cancellation, and its time.
     pub(super) cancelled: Option<(Error, Instant)>,
     pub(super) has_consumer: bool,
@@ -179,6 +183,15 @@ impl<I, O> MapState<I, O> {
         Some(Step::Apply(number, input))
     }
 
+    /// Whoever read an input applies it, whatever else is waiting.
+    pub(super) fn claim_own(&mut self, input: I) -> Option<Step<I>> {
+        if self.is_stopped() || self.window.has_input() {
+            self.window.add(input);
+            return self.claim_input();
+        }
+        Some(Step::Apply(self.window.add_started(), input))
+    }
+
     /// Whether to ask the pool for one more of its `workers`. If so, that is recorded.
     pub(super) fn calls_worker(&mut self, workers: usize) -> bool {
         let calls = !self.has_called
@@ -189,11 +202,11 @@ impl<I, O> MapState<I, O> {
         calls
     }
 
-    pub(super) fn summary(&self) -> usize {
+    pub(super) fn summary(&self, workers: usize) -> usize {
         let window = &self.window;
         let bit = |bit: usize, is_set: bool| bit * usize::from(is_set);
         bit(RESULT, self.cancelled.is_some() || window.can_take())
-            | bit(WORK, self.has_work())
+            | bit(WORK, self.lingering > 0 && self.has_work())
             | bit(ROOM, self.is_stopped() || window.has_room())
             | bit(BUSY, self.is_reading || window.is_applying())
             | bit(
@@ -203,6 +216,10 @@ impl<I, O> MapState<I, O> {
             | bit(CANCELLED, self.cancelled.is_some())
             | bit(FINISHED, self.is_finished)
             | bit(STALLED, self.has_work() && !window.is_applying())
+            | bit(
+                SLACK,
+                self.active_workers < workers || self.is_stopped() || window.is_nearly_full(),
+            )
     }
 
     pub(super) fn progress(&self) -> usize {

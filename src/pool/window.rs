@@ -7,21 +7,23 @@ use crate::{Error, Result, Status};
 
 pub(super) type Results<O> = VecDeque<Option<Result<O>>>;
 
+/// What changes with each item comes first.
+#[repr(C)]
 pub(super) struct Window<I, O> {
-    pub(super) limit: usize,
-    is_ordered: bool,
-    /// Read, and waiting for a worker.
-    inputs: VecDeque<I>,
-    /// In order, with a gap for each item that is being applied; or else as they were completed.
-    results: Results<O>,
     pub(super) read: u64,
     pub(super) started: u64,
     pub(super) applied: u64,
     pub(super) consumed: u64,
-    /// How the source ended.
-    end: Option<Error>,
+    /// In order, with a gap for each item that is being applied; or else as they were completed.
+    results: Results<O>,
     /// An item has failed, so no later one is wanted.
     pub(super) is_halted: bool,
+    is_ordered: bool,
+    pub(super) limit: usize,
+    /// Read, and waiting for a worker.
+    inputs: VecDeque<I>,
+    /// How the source ended.
+    end: Option<Error>,
 }
 
 fn can_hold<T>(items: &mut VecDeque<T>, count: usize) -> bool {
@@ -48,6 +50,10 @@ impl<I, O> Window<I, O> {
         self.read - self.consumed < self.limit as u64
     }
 
+    pub(super) fn is_nearly_full(&self) -> bool {
+        self.read - self.consumed >= (self.limit - self.limit / 8) as u64
+    }
+
     pub(super) fn has_input(&self) -> bool {
         !self.inputs.is_empty()
     }
@@ -62,8 +68,19 @@ impl<I, O> Window<I, O> {
     }
 
     pub(super) fn add(&mut self, input: I) {
-        self.read += 1;
         self.inputs.push_back(input);
+        self.count_read();
+    }
+
+    /// Counts an input that never waits for a worker, and gives its number.
+    pub(super) fn add_started(&mut self) -> u64 {
+        let number = self.count_started();
+        self.count_read();
+        number
+    }
+
+    fn count_read(&mut self) {
+        self.read += 1;
         // Room for the next is found now. If there is none, the consumer must make it.
         let in_flight = (self.read - self.consumed) as usize;
         let wanted = self.limit.min(in_flight + 1);
@@ -80,11 +97,15 @@ impl<I, O> Window<I, O> {
     /// The next input, and the number that its result must come back with.
     pub(super) fn start(&mut self) -> Option<(u64, I)> {
         let input = self.inputs.pop_front()?;
+        Some((self.count_started(), input))
+    }
+
+    fn count_started(&mut self) -> u64 {
         if self.is_ordered {
             self.results.push_back(None);
         }
         self.started += 1;
-        Some((self.started - 1, input))
+        self.started - 1
     }
 
     pub(super) fn finish(&mut self, number: u64, result: Result<O>) {

@@ -155,6 +155,22 @@ impl Event {
         self.as_waiter(|| self.spin_for(ready, contender))
     }
 
+    /// As [`Event::wait`], but it offers its core only once. A waiter that went on offering it would
+    /// look busy, and the kernel would leave two threads that work to share another core.
+    pub fn give_way(&self, deadline: Deadline, ready: impl Fn() -> bool) -> bool {
+        if deadline != Deadline::Now && !ready() {
+            let start = Instant::now();
+            crowding::offer_core();
+            self.count_spin(start.elapsed());
+        }
+        self.sleep(deadline, ready)
+    }
+
+    fn count_spin(&self, spent: Duration) {
+        let nanoseconds = spent.as_nanos() as u64;
+        self.spinning.nanoseconds.fetch_add(nanoseconds, Relaxed);
+    }
+
     fn as_waiter(&self, wait: impl FnOnce() -> bool) -> bool {
         let _blocking = Blocking::begin();
         self.spinning.waiters.fetch_add(1, Relaxed);
@@ -193,8 +209,7 @@ impl Event {
                 break false;
             }
         };
-        let nanoseconds = spent.as_nanos() as u64;
-        self.spinning.nanoseconds.fetch_add(nanoseconds, Relaxed);
+        self.count_spin(spent);
         is_ready
     }
 

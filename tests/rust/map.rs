@@ -94,6 +94,28 @@ fn a_blocked_source_holds_back_no_result() {
 }
 
 #[test]
+fn workers_that_are_stuck_on_every_core_hold_back_no_result() {
+    each_way(|options| {
+        let cores = std::thread::available_parallelism().unwrap().get();
+        let (pool, later) = (Pool::new(cores).unwrap(), Latch::default());
+        let own = later.clone();
+        let apply = move |n| {
+            match n {
+                0 => std::thread::sleep(Duration::from_micros(300)),
+                _ => own.wait(),
+            }
+            Ok(n)
+        };
+        let options = options.in_flight(1000 * cores);
+        let map = options.start(&pool, Source::new(0..2 * cores), apply);
+        let map = map.unwrap();
+        assert_eq!(map.get().unwrap(), 0);
+        later.open();
+        assert!(all(map).into_iter().eq(1..2 * cores));
+    });
+}
+
+#[test]
 fn a_failure_keeps_its_place_and_closes_the_source() {
     each_way(|options| {
         let (pool, later, closed) = (Pool::new(3).unwrap(), Latch::default(), Latch::default());
