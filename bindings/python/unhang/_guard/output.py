@@ -7,13 +7,14 @@ import faulthandler
 import functools
 import gc
 import io
+import itertools
 import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 from unhang import _native
 
@@ -30,17 +31,24 @@ def flush() -> None:
                 stream.flush()
 
 
+def _all_files() -> Iterator[Any]:
+    """The job waits meanwhile, so each object is visited once, and few types get the ABC's test."""
+    gc.unfreeze()  # or the files that were open at a gc.freeze() would not be listed
+    objects = gc.get_objects()
+    types = list(map(type, objects))
+    likely = [kind for kind in set(types) if any("writable" in vars(it) for it in kind.__mro__)]
+    kinds = {kind for kind in likely if issubclass(kind, io.IOBase)}
+    _native.leak(objects)  # Freeing the list would visit them all again.
+    return itertools.compress(objects, map(kinds.__contains__, types))
+
+
 def exit_without_shutdown(status: int) -> NoReturn:
     """Ends the process, closing the files that the interpreter's shutdown would have closed."""
     flush()
     _native.print_uncollected()
-    gc.unfreeze()  # or the files that were open at a gc.freeze() would not be listed
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
-    files = [item for item in objects if type(item) in kinds]
     # Text lies on a compressor, which lies on a buffer, which lies on a descriptor.
     layers: dict[type, int] = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2}
-    for file in sorted(files, key=lambda file: layers.get(type(file), 1)):
+    for file in sorted(_all_files(), key=lambda file: layers.get(type(file), 1)):
         with contextlib.suppress(Exception):
             if not isinstance(file, io.RawIOBase) and file.writable():
                 file.close()
