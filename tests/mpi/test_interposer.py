@@ -79,6 +79,16 @@ def test_every_rank_names_a_crash_with_its_function(mpi, scenario, cause):
     assert all(cause in words and "go_wrong" in words for _, words in stops)
 
 
+def test_under_hydra_a_shell_lets_the_ranks_name_a_kill_and_its_notice_keeps_none_alive():
+    shell = ["-disable-auto-cleanup", "sh", "-c", 'trap : USR1; "$@"', "sh"]
+    result = launch("mpich", *shell, *command(), build("mpich"), "kill")
+    assert sorted(re.findall(r"rank (\d) stops: rank 1 on \S+ was lost", result.stderr)) == [
+        "0",
+        "2",
+    ]
+    assert (result.returncode != 0, "may be saving" in result.stderr) == (True, False)
+
+
 @each_mpi
 def test_threads_a_child_a_function_pointer_and_a_preloaded_tool_are_left_alone(mpi):
     tool = build(mpi, "c", "-shared", "-fPIC", "-DAS_A_TOOL", source="plugin.c")

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <mpi.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -111,6 +112,7 @@ static void go_wrong(void) {
   if (is("exit")) exit(3);
   if (is("unfinalized")) exit(0);
   if (is("crash")) *(volatile int*)strchr(scenario, '?') = 0;
+  if (is("kill")) raise(SIGKILL);
   assert(!is("assert"));
 #ifdef __cplusplus
   if (is("throw")) throw std::length_error("tensor 7 is too long");

@@ -63,7 +63,10 @@ impl Reprieve {
         if ["SIGINT", "SIGTERM"].contains(&signal.as_str()) {
             context.enrol(Fact::Signalled);
         }
-        if self.until.is_none() {
+        let hides_another = self.signal.as_ref().is_some_and(|(other, _)| {
+            *other != signal && context.limits.loss_notice == Some(&signal)
+        });
+        if self.until.is_none() && !hides_another {
             self.signal = Some((signal, context.readings.now));
         }
     }
@@ -78,10 +81,18 @@ impl Reprieve {
         self.signal.take_if(|(_, arrived)| {
             self.until.is_none() && advanced > Some(*arrived + SIGNAL_LAPSES)
         });
-        let (Some((_, arrived)), Some(cause)) = (&self.signal, context.replica().cause()) else {
+        let (Some((signal, arrived)), Some(cause)) = (&self.signal, context.replica().cause())
+        else {
             return;
         };
         let failed = failing_since.unwrap_or(context.readings.now);
+        // The launcher's notice may come just before the loss is proved, or before an engine's error.
+        if context.limits.loss_notice == Some(signal)
+            && (cause.kind == CauseKind::Lost || cause.is_symptom)
+            && *arrived + SKEW_BETWEEN_HOSTS >= failed
+        {
+            return;
+        }
         let skew = match cause.kind {
             CauseKind::Lost if cause.host == context.here.host => SKEW_ON_ONE_HOST,
             CauseKind::Lost => SKEW_BETWEEN_HOSTS,

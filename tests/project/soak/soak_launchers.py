@@ -74,9 +74,12 @@ class Mpi:
         run_ok([self.mpi.compiler, "-g", "-DOMPI_SKIP_MPICXX", self.source, "-o", self.program])
 
     def start(self, folder, size, arguments, **env):
-        # Hydra would kill the other ranks before they can say anything.
-        flags = {"openmpi": "--oversubscribe --bind-to none", "mpich": "-disable-auto-cleanup"}
-        words = [self.mpi.launcher, *flags[self.name].split(), "-n", size]
+        flags = {
+            "openmpi": ["--oversubscribe", "--bind-to", "none"],
+            # As docs/launchers.md advises, or Hydra kills the other ranks before they can speak.
+            "mpich": ["-disable-auto-cleanup", "sh", "-c", 'trap : USR1; "$@"', "sh"],
+        }
+        words = [self.mpi.launcher, "-n", size, *flags[self.name]]
         words += [sys.executable, "-m", "unhang", "run", self.program, *arguments]
         with open(folder / "log", "w") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
