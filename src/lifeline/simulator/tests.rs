@@ -1,4 +1,4 @@
-//! What the lifeline promises, under faults. `TEST_SEEDS=N` runs N seeds of each scenario.
+//! What the lifeline promises, under faults. `TEST_SEEDS=N` runs N seeds of each scenario, and `7..8` one.
 
 use std::time::Duration;
 
@@ -15,11 +15,17 @@ const MS: Duration = Duration::from_millis(1);
 const MOST_NEIGHBOURS: usize = 160;
 
 fn for_seeds(usual: u64, scenario: impl Fn(u64, &mut Rng)) {
-    let asked = std::env::var("TEST_SEEDS").map(|count| count.parse().expect("a count"));
-    for seed in 0..asked.unwrap_or(usual) {
+    let number = |text: &str| text.parse().expect("a count, or a range such as 7..8");
+    let seeds = std::env::var("TEST_SEEDS").map_or(0..usual, |asked| {
+        let (first, end) = asked.split_once("..").unwrap_or(("0", &asked));
+        number(first)..number(end)
+    });
+    let fails = |&seed: &u64| {
         let run = std::panic::AssertUnwindSafe(|| scenario(seed, &mut Rng::with_seed(!seed)));
-        assert!(std::panic::catch_unwind(run).is_ok(), "with seed {seed}");
-    }
+        std::panic::catch_unwind(run).is_err()
+    };
+    let failures = Vec::from_iter(seeds.filter(fails));
+    assert!(failures.is_empty(), "with the seeds {failures:?}");
 }
 
 fn join(simulation: &mut Simulation, ids: impl Iterator<Item = ProcessId> + Clone) {
