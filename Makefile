@@ -147,7 +147,7 @@ bench: wheel
 soak: environment tools
 	$(MAIN)/python tests/project/soak/soak.py --seed $(SEED)
 	$(MAIN)/python tests/project/soak/soak_engines.py --seed $(SEED)
-	TEST_SEEDS=150 cargo test --locked --lib lifeline::simulator -- --include-ignored
+	TEST_SEEDS=8400 cargo test --locked --release --lib lifeline::simulator -- --include-ignored
 
 fuzz:
 	scripts/fuzz.sh $(FUZZ_SECONDS)

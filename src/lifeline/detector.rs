@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::replica::Replicas;
 use super::transport::{Break, Link, Transport, keepalive_period};
-use super::wire::Card;
+use super::wire::{Card, Purpose};
 use crate::os::poll::Poll;
 
 /// A dying process may close its listener after the connection, so one answer proves nothing.
@@ -71,6 +71,10 @@ pub struct Parting {
     pub has_answered: bool,
     /// A witness reports a loss, and leaves outages to the tree.
     pub is_witness: bool,
+    /// One that never spoke may not have counted this rank, so its end proves nothing.
+    pub owes_goodbye: bool,
+    /// Why this rank had called it, if it had.
+    pub redial: Option<Purpose>,
 }
 
 struct Suspect {
@@ -80,6 +84,10 @@ struct Suspect {
     last_heard: Instant,
     has_answered: bool,
     is_witness: bool,
+    owes_goodbye: bool,
+    redial: Option<Purpose>,
+    /// Whether its port has answered since it was last called.
+    is_worth_a_call: bool,
     after_outage: bool,
     /// Whether it may be about to reconnect, as when this rank's own program closed the socket.
     may_return: bool,
@@ -114,6 +122,8 @@ impl Detector {
             how,
             has_answered,
             is_witness,
+            owes_goodbye,
+            redial,
         } = parting;
         let silence = link.silence();
         let was_long_silent = silence > keepalive_period(self.unreachable) * 3 / 2;
@@ -123,7 +133,7 @@ impl Detector {
             Break::Refused | Break::Other => true,
         };
         self.suspects
-            .retain(|other| !(other.is_witness && other.card.is(&card)));
+            .retain(|other| !((other.is_witness || !other.owes_goodbye) && other.card.is(&card)));
         if !self.suspects(&card) {
             self.suspects.push(Suspect {
                 address: SocketAddr::new(link.peer, card.port),
@@ -135,6 +145,9 @@ impl Detector {
                     .unwrap_or(now),
                 has_answered,
                 is_witness,
+                owes_goodbye,
+                redial,
+                is_worth_a_call: false,
                 after_outage,
                 may_return: !after_outage || !was_long_silent,
                 is_unreachable: false,
@@ -151,6 +164,14 @@ impl Detector {
     /// Whether a suspect may be about to reconnect.
     pub fn awaits_a_return(&self) -> bool {
         self.suspects.iter().any(|suspect| suspect.may_return)
+    }
+
+    /// The suspects that this rank had called, and has just seen alive.
+    pub fn take_redials(&mut self) -> impl Iterator<Item = (&Card, Purpose)> {
+        self.suspects.iter_mut().filter_map(|suspect| {
+            let is_due = std::mem::take(&mut suspect.is_worth_a_call);
+            is_due.then_some(&suspect.card).zip(suspect.redial)
+        })
     }
 
     pub fn unreachable(&self) -> impl Iterator<Item = &Card> {
@@ -188,6 +209,9 @@ impl Detector {
                 return false;
             }
             let finding = suspect.advance(transport, self.unreachable);
+            if finding.is_some() && !suspect.owes_goodbye {
+                return false;
+            }
             findings.extend(finding.map(|finding| (finding, suspect.card.clone())));
             matches!(finding, None | Some(Finding::Unreachable))
         });
@@ -207,7 +231,7 @@ impl Suspect {
         self.next_probe = now + (age / 2).clamp(Duration::from_millis(1), Duration::from_secs(1));
         match outcome {
             Ok(()) | Err(Break::Reset) => {
-                self.has_answered = true;
+                (self.has_answered, self.is_worth_a_call) = (true, true);
                 (age >= CLEARED_AFTER).then_some(Finding::Alive)
             }
             Err(Break::Refused) if self.after_outage => Some(Finding::EndedUnseen),

@@ -225,9 +225,17 @@ impl Mesh {
         if replicas.own().joined().covers(self.me.world_size) {
             self.whole_since.get_or_insert(now);
         }
+        let findings = self.detector.advance(&*self.transport, replicas);
+        // A rank that stays finds another way into its tree. A goodbye has only this one.
+        for (card, purpose) in self.detector.take_redials() {
+            if self.is_leaving || purpose == Purpose::Bridge {
+                self.dialer
+                    .call(&*self.transport, &self.me, card, purpose, false);
+            }
+        }
         Report {
             messages,
-            findings: self.detector.advance(&*self.transport, replicas),
+            findings,
             wanted: self.call_out(now, replicas),
         }
     }
@@ -486,10 +494,9 @@ impl Mesh {
                 self.uplink.give_up();
             }
         }
-        let redial = neighbour.was_called.then_some(neighbour.purpose);
         if let Some(parting) = neighbour.into_parting(how) {
             // If it is about to leave, this is how its goodbye gets here.
-            if let Some(purpose) = redial {
+            if let Some(purpose) = parting.redial {
                 self.dialer
                     .call(&*self.transport, &self.me, &parting.card, purpose, false);
             }

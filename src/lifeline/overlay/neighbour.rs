@@ -151,13 +151,16 @@ impl Neighbour {
 
     /// What the failure detector needs, if the connection should not have ended so.
     pub fn into_parting(self, how: Break) -> Option<Parting> {
-        let was_due = !self.has_spoken || self.has_taken_farewell(how);
+        // A reset may have swallowed its first words, and it would then miss this rank's goodbye.
+        let was_due = !(self.has_spoken || how == Break::Reset) || self.has_taken_farewell(how);
         (!was_due).then(|| Parting {
             card: self.card,
             link: self.link,
             how,
             has_answered: self.has_answered,
             is_witness: self.role == Role::Witness,
+            owes_goodbye: self.has_spoken,
+            redial: self.was_called.then_some(self.purpose),
         })
     }
 

@@ -15,16 +15,20 @@ const MS: Duration = Duration::from_millis(1);
 const MOST_NEIGHBOURS: usize = 160;
 
 fn for_seeds(usual: u64, scenario: impl Fn(u64, &mut Rng)) {
+    for_seeds_in(0..usual, scenario);
+}
+
+fn for_seeds_in(usual: impl Iterator<Item = u64>, scenario: impl Fn(u64, &mut Rng)) {
     let number = |text: &str| text.parse().expect("a count, or a range such as 7..8");
-    let seeds = std::env::var("TEST_SEEDS").map_or(0..usual, |asked| {
+    let seeds = std::env::var("TEST_SEEDS").map_or(Vec::from_iter(usual), |asked| {
         let (first, end) = asked.split_once("..").unwrap_or(("0", &asked));
-        number(first)..number(end)
+        (number(first)..number(end)).collect()
     });
     let fails = |&seed: &u64| {
         let run = std::panic::AssertUnwindSafe(|| scenario(seed, &mut Rng::with_seed(!seed)));
         std::panic::catch_unwind(run).is_err()
     };
-    let failures = Vec::from_iter(seeds.filter(fails));
+    let failures = Vec::from_iter(seeds.into_iter().filter(fails));
     assert!(failures.is_empty(), "with the seeds {failures:?}");
 }
 
@@ -208,7 +212,10 @@ fn a_notice_goes_round_any_stopped_ranks_and_the_detours_end_when_they_go_on() {
             (0..size).filter(|&id| id != culprit && random.f32() < share),
         );
         fail(&mut simulation, culprit);
-        assert!(time_to_hear(&mut simulation, &live, culprit) < SECOND);
+        let taken = time_to_hear(&mut simulation, &live, culprit);
+        // Calls come in slower waves when none is answered.
+        let limit = if 4 * live.len() < size { 2 } else { 1 } * SECOND;
+        assert!(taken < limit, "{live} of {size} took {taken:?}");
         assert_falls_silent(&mut simulation);
         (0..size).for_each(|id| simulation.set_stopped(id, false));
         time_to_hear(&mut simulation, &RankSet::all(size), culprit);
@@ -276,7 +283,13 @@ fn under_any_faults_only_the_dead_are_lost_and_the_living_agree() {
         late.into_iter().for_each(|id| simulation.enter(id));
         (0..size).for_each(|id| simulation.set_stopped(id, false));
         simulation.run_for(5 * SECOND);
-        let live = RankSet::all(size).without(&dead);
+        // One that had not got the run's id when rank 0 died cannot be told from another run's rank.
+        let is_known = |&id: &u32| simulation.lifeline(id).is_some_and(|it| it.run().is_some());
+        let live: RankSet = (0..size).filter(is_known).collect();
+        assert!(dead.contains(0) || live == RankSet::all(size).without(&dead));
+        if live.is_empty() {
+            return assert!(reported_lost(&simulation, size).without(&dead).is_empty());
+        }
         let last = any_of(&live, random);
         simulation.post(last, Fact::Cause(error_of(last, Duration::ZERO)));
         simulation.run_for(5 * SECOND);
@@ -300,7 +313,8 @@ fn under_any_faults_only_the_dead_are_lost_and_the_living_agree() {
 
 #[test]
 fn ranks_that_go_from_guard_to_guard_at_their_own_pace_are_never_lost() {
-    for_seeds(15, |seed, random| {
+    // Of these, 157, 189 and 826 have a reset swallow the first words on a connection, or a redial.
+    for_seeds_in((0..15).chain([157, 189, 826]), |seed, random| {
         let (mut simulation, size) = (Simulation::new(seed), random.u32(2..12));
         simulation.options.fan_out = random.u32(2..5);
         let ids = simulation.spawn(size);
