@@ -88,9 +88,9 @@ test-rust:
 test-models:
 	$(PYTHON) tests/rust/mutations/check.py --intact
 
-# The benchmarks at a tiny size, the installs from source, and that each loom model can fail.
+# The installs from source, the interposer under sanitizers, tiny benchmarks, and that each loom model can fail.
 test-tooling: environment tools
-	$(MAIN)/python $(PYTEST) tests/project/packaging -m tooling
+	$(MAIN)/python $(PYTEST) tests/project/packaging tests/mpi -m tooling
 	scripts/environment.sh bench free-threaded
 	build/env/bench/bin/python $(PYTEST) tests/project/test_benchmarks_run.py
 	$(PYTHON) tests/rust/mutations/check.py
@@ -159,8 +159,9 @@ dist:
 gpu:
 	scripts/gpu.sh
 
-interfaces: environment
-	$(MAIN)/python scripts/interfaces.py --record
+interfaces: wheel
+	scripts/environment.sh frameworks
+	build/env/frameworks/bin/python scripts/interfaces.py --record
 
 clean:
 	rm -rf build dist target fuzz/target
