@@ -11,7 +11,7 @@ use super::{aborts, groups};
 use crate::guard::{self, Guard, Hook, HookKind, Options};
 use crate::os::fork::{Origin, PerProcess};
 use crate::os::monitor::Monitor;
-use crate::os::{output, process};
+use crate::os::{output, process, signals};
 use crate::section_server::SectionServer;
 use crate::{Deadline, Result};
 
@@ -49,6 +49,7 @@ pub fn enter(
     options.rank = Some(place.as_rank()?);
     options.scope = groups::scope(place);
     options.abort_ends_job = true;
+    signals::find_engines_handler(c"PMPI_Init");
     mind_the_rest_of_the_world(&caller, place, &mut options)?;
     let gather = meet(&caller, &mut options);
     end_mpi(caller, &mut options);

@@ -12,7 +12,7 @@ use super::names::Names;
 use crate::guard::{self, Failure, Guard, Hook, Limits, Options};
 use crate::os::fork::PerProcess;
 use crate::os::monitor::Monitor;
-use crate::os::{output, process};
+use crate::os::{output, process, signals};
 use crate::{Deadline, Result, Status, env, rank};
 
 const UNFINALIZED: &str =
@@ -96,6 +96,7 @@ pub fn awaits_mpi() -> bool {
 /// Connects the ranks, on the thread that has started MPI.
 pub fn connect(engine: Arc<dyn Engine>, place: &Place, library: &str) -> Result<()> {
     warn_of_the_wrong_launcher(place, library);
+    signals::find_engines_handler(c"PMPI_Init");
     // A job on another engine may start an MPI of one rank by the way, and keeps its own lifeline.
     let is_alone = place.world_size == 1;
     if is_alone

@@ -55,6 +55,13 @@ pub fn own_path() -> Option<PathBuf> {
     Some(OsStr::from_bytes(name.to_bytes()).into())
 }
 
+/// Whether both addresses lie in one library, which is not the program itself.
+pub fn share_a_library(one: usize, other: usize) -> bool {
+    // SAFETY: the caller's addresses are in use, so the object is loaded. Its name is a C string.
+    locate(one)
+        .is_some_and(|found| Some(found) == locate(other) && unsafe { *(*found.1).name } != 0)
+}
+
 /// Where the object that has `address` starts, and the loader's record of it.
 fn locate(address: usize) -> Option<(usize, *const LinkMap)> {
     let (mut info, mut map) = (MaybeUninit::uninit(), std::ptr::null_mut());

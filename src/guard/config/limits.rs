@@ -41,8 +41,6 @@ pub struct Limits {
     pub save_when_stuck: bool,
     /// Whether SIGTERM and SIGHUP get a handler where the program has none.
     pub names_senders: bool,
-    /// The signal by which the launcher tells every rank that one is lost.
-    pub loss_notice: Option<&'static str>,
     /// Whether the `abort` hook gives the whole job the status of the rank that failed.
     pub abort_ends_job: bool,
 }
@@ -72,7 +70,6 @@ impl Default for Limits {
             ends_orphans: false,
             save_when_stuck: false,
             names_senders: false,
-            loss_notice: None,
             abort_ends_job: false,
         }
     }
@@ -140,8 +137,6 @@ impl Limits {
             Some(_) => is_on("UNHANG_NAME_SENDERS")?,
             None => Python::running().is_some(),
         };
-        // That variable is Hydra's. MPICH has a handler for the signal, which saves nothing.
-        limits.loss_notice = env::variable("MPI_LOCALRANKID").map(|_| "SIGUSR1");
         Ok(limits.overridden(options))
     }
 

@@ -79,6 +79,8 @@ pub enum Event {
     StepsDiverted(u64),
     /// A signal of this name has come that tells a program to end, and the program handles it.
     Signalled(String),
+    /// The same, where the handler is the engine's.
+    EngineSignalled(String),
     /// Another rank has failed at start-up, and this one is to end of it.
     FailedAtStartup(Cause),
     /// The launcher, which this describes, has ended.

@@ -25,7 +25,6 @@ struct Cluster {
     ranks: Vec<Process>,
     now: Instant,
     start: Instant,
-    limits: Limits,
     /// What asking the job shows, and how often it has been asked without and with stacks.
     diagnosis: Diagnosis,
     examinations: [u32; 2],
@@ -34,10 +33,6 @@ struct Cluster {
 
 impl Cluster {
     fn new(size: u32) -> Self {
-        Self::with_limits(size, Limits::default())
-    }
-
-    fn with_limits(size: u32, limits: Limits) -> Self {
         let start = Instant::now();
         let mut cluster = Self {
             ranks: Vec::new(),
@@ -46,7 +41,6 @@ impl Cluster {
             examinations: [0; 2],
             mail: Vec::new(),
             start,
-            limits,
         };
         (0..size).for_each(|rank| cluster.enter(rank, size, 0));
         cluster
@@ -55,7 +49,7 @@ impl Cluster {
     fn enter(&mut self, rank: u32, size: u32, guard_number: u32) {
         let place = Rank::new(rank, Some(size), None).unwrap();
         let policy = Policy::new(
-            self.limits,
+            Limits::default(),
             place.clone(),
             "h".into(),
             MAIN_THREAD,
@@ -392,21 +386,20 @@ fn a_signal_that_reaches_a_rank_after_the_culprits_failure_still_counts() {
 }
 
 #[test]
-fn a_launchers_notice_of_a_loss_earns_no_time_but_an_earlier_signal_does() {
-    let limits = Limits {
-        loss_notice: Some("SIGUSR1"),
-        ..Limits::default()
-    };
-    for (signals, seconds_before, status) in [
-        (&["SIGUSR1"][..], 0.05, Some(75)),
-        (&["SIGUSR1"], 5.0, None),
-        (&["SIGTERM", "SIGUSR1"], 0.05, None),
+fn a_launchers_notice_of_a_loss_earns_no_time_but_any_other_signal_does() {
+    let own: fn(String) -> Event = Event::Signalled;
+    let engines: fn(String) -> Event = Event::EngineSignalled;
+    for (signals, status) in [
+        (&[(engines, 0.05)][..], Some(75)),
+        (&[(own, 0.05)], None),
+        (&[(own, 0.0), (engines, 0.05)], None),
+        (&[(engines, 5.0), (engines, 0.05)], None),
     ] {
-        let mut job = Cluster::with_limits(2, limits);
-        for &signal in signals {
-            job.send(0, Event::Signalled(signal.into()));
+        let mut job = Cluster::new(2);
+        for (event, seconds_after) in signals {
+            job.send(0, event("SIGUSR1".into()));
+            job.run(*seconds_after);
         }
-        job.run(seconds_before);
         job.end(1, 137);
         job.run(60.0);
         assert_eq!(job.statuses()[0], status);

@@ -54,6 +54,8 @@ impl SignalHold {
 #[derive(Clone, Default)]
 pub struct Reprieve {
     signal: Option<(String, Instant)>,
+    /// Whether it may only be the launcher's notice of a loss.
+    may_be_a_notice: bool,
     until: Option<Deadline>,
 }
 
@@ -63,11 +65,16 @@ impl Reprieve {
         if ["SIGINT", "SIGTERM"].contains(&signal.as_str()) {
             context.enrol(Fact::Signalled);
         }
-        let hides_another = self.signal.as_ref().is_some_and(|(other, _)| {
-            *other != signal && context.limits.loss_notice == Some(&signal)
-        });
-        if self.until.is_none() && !hides_another {
-            self.signal = Some((signal, context.readings.now));
+        if self.until.is_none() {
+            (self.signal, self.may_be_a_notice) = (Some((signal, context.readings.now)), false);
+        }
+    }
+
+    /// Hydra tells every rank of a loss by SIGUSR1. MPICH's handler for it may call the program's.
+    pub fn note_for_engine(&mut self, signal: String, context: &mut Context) {
+        if self.signal.is_none() {
+            self.note(signal, context);
+            self.may_be_a_notice = true;
         }
     }
 
@@ -81,13 +88,12 @@ impl Reprieve {
         self.signal.take_if(|(_, arrived)| {
             self.until.is_none() && advanced > Some(*arrived + SIGNAL_LAPSES)
         });
-        let (Some((signal, arrived)), Some(cause)) = (&self.signal, context.replica().cause())
-        else {
+        let (Some((_, arrived)), Some(cause)) = (&self.signal, context.replica().cause()) else {
             return;
         };
         let failed = failing_since.unwrap_or(context.readings.now);
-        // The launcher's notice may come just before the loss is proved, or before an engine's error.
-        if context.limits.loss_notice == Some(signal)
+        // A notice may come just before the loss is proved, or before the engine's error for it.
+        if self.may_be_a_notice
             && (cause.kind == CauseKind::Lost || cause.is_symptom)
             && *arrived + SKEW_BETWEEN_HOSTS >= failed
         {

@@ -417,6 +417,7 @@ impl Parts {
             Event::StopRequested(signal) => self.preemption.request(signal, context),
             Event::StepsDiverted(count) => self.preemption.answer(count, context),
             Event::Signalled(signal) => self.reprieve.note(signal, context),
+            Event::EngineSignalled(signal) => self.reprieve.note_for_engine(signal, context),
             _ => {}
         }
         Input::Tick

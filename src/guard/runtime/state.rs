@@ -145,9 +145,10 @@ impl State {
             );
         }
         if !self.policy.is_over() {
-            let handled = signals::take_handled()
-                .map(signals::name)
-                .map(Event::Signalled);
+            let handled = signals::take_handled().map(|it| match signals::is_for_engine(it) {
+                true => Event::EngineSignalled(signals::name(it)),
+                false => Event::Signalled(signals::name(it)),
+            });
             let stop = signals::take_stop_request()
                 .map(signals::name)
                 .map(Event::StopRequested);

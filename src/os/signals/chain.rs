@@ -125,6 +125,14 @@ pub fn arrange(signal: i32, is_wanted: impl FnOnce(Disposition) -> bool) {
     }
 }
 
+/// The address of the program's handler, whether or not it is covered.
+pub fn handler(signal: i32) -> usize {
+    let current = exchange(signal, None).sa_sigaction;
+    let ours = ENTRIES.iter().position(|&entry| entry as usize == current);
+    let behind = ours.and_then(|index| SLOTS[signal as usize].behind(index));
+    behind.map_or(current, |theirs| theirs.sa_sigaction)
+}
+
 fn disposition(action: &libc::sigaction) -> Disposition {
     match action.sa_sigaction {
         libc::SIG_DFL => Disposition::Default,

@@ -10,7 +10,8 @@ pub mod fatal;
 mod names;
 mod record;
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 pub use libc::{SIGABRT, SIGINT, SIGTERM};
@@ -19,7 +20,7 @@ use once_cell::race::OnceRef;
 pub use record::{Record, Source};
 
 use super::signal_stack::SignalStack;
-use super::wakeup;
+use super::{imports, loader, wakeup};
 use chain::Disposition;
 
 /// What launchers and schedulers send to have a program save and end.
@@ -172,6 +173,21 @@ pub fn take_stop_request() -> Option<i32> {
 /// A watched signal that has come since the last call, and that the program has a handler for.
 pub fn take_handled() -> Option<i32> {
     HANDLED.take()
+}
+
+static ENGINES_HANDLER: AtomicUsize = AtomicUsize::new(0);
+
+/// Notes SIGUSR1's handler as the engine's, if it lies in the library that defines `symbol`.
+pub fn find_engines_handler(symbol: &CStr) {
+    let handler = chain::handler(libc::SIGUSR1);
+    if imports::find(symbol).is_some_and(|it| loader::share_a_library(it, handler)) {
+        ENGINES_HANDLER.store(handler, SeqCst);
+    }
+}
+
+pub fn is_for_engine(signal: i32) -> bool {
+    let engines = ENGINES_HANDLER.load(SeqCst);
+    engines != 0 && chain::handler(signal) == engines
 }
 
 fn arrange(signal: i32) {
