@@ -132,8 +132,10 @@ impl Detector {
             Break::Reset => was_long_silent,
             Break::Refused | Break::Other => true,
         };
+        let knows_less =
+            |other: &Suspect| !other.owes_goodbye || (other.is_witness && owes_goodbye);
         self.suspects
-            .retain(|other| !((other.is_witness || !other.owes_goodbye) && other.card.is(&card)));
+            .retain(|other| !(knows_less(other) && other.card.is(&card)));
         if !self.suspects(&card) {
             self.suspects.push(Suspect {
                 address: SocketAddr::new(link.peer, card.port),
