@@ -210,7 +210,8 @@ impl<I: Send + 'static, O: Send + 'static> Mapping<I, O> {
     fn wait_for_result(&self, deadline: Deadline) -> bool {
         let (result, has_result) = (&self.events.result, || self.has(state::RESULT));
         let _blocking = (deadline != Deadline::Now).then(Blocking::begin);
-        if let Some(slack) = &self.events.slack {
+        // A lone worker may be blocked in the source, with no other to say so.
+        if let Some(slack) = self.events.slack.as_ref().filter(|_| self.pool.count > 1) {
             let is_worker_idle = || self.events.work.has_waiters() && has_result();
             let soon = deadline.min(Deadline::after(GATHERING));
             slack.give_way(soon, || self.has(state::SLACK) || is_worker_idle());
