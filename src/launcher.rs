@@ -94,7 +94,12 @@ impl Watch {
             let lacks_it = |&pid: &u32| processes::has_variable(pid, mark) != Some(true);
             ancestors.iter().position(lacks_it)
         };
-        let setters = marks.filter(|mark| is_set(mark)).filter_map(setter);
+        // One that the script has set itself says nothing of who started it.
+        let was_given =
+            |mark: &&str| processes::has_variable(std::process::id(), mark) == Some(true);
+        let has_launcher = innermost().is_some_and(|kind| was_given(&kind.mark));
+        let marks = marks.filter(|mark| is_set(mark) && (!has_launcher || was_given(mark)));
+        let setters = marks.filter_map(setter);
         let pid = ancestors[setters.filter(|&at| !is_shell(ancestors[at])).min()?];
         Some(Self {
             pid,

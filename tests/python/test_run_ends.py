@@ -171,6 +171,24 @@ def test_they_save_and_end_on_request(tmp_path):
     assert '"kind": "orphaned"' in job.read("report.json")
 
 
+def test_a_rank_variable_that_the_script_sets_does_not_hide_the_launcher(tmp_path):
+    source = """
+        import unhang
+        os.environ["RANK"] = "0"
+        with unhang.guard() as guard:
+            mark("running")
+            while guard.step():
+                time.sleep(0.01)
+    """
+    launcher = "import subprocess, sys; subprocess.run(sys.argv[1:])"
+    rank = ["env", "-u", "RANK", "PMI_RANK=0", "PMI_SIZE=1", "timeout", "60", sys.executable]
+    with Job(tmp_path, source) as job:
+        job.start(sys.executable, "-c", launcher, *rank, UNHANG_ON_ORPHAN="exit")
+        job.wait_for("running")
+        job.processes[0].kill()
+        wait_for_words(job, f"process {job.processes[0].pid} .* has ended")
+
+
 def test_a_shell_that_leaves_its_ranks_in_the_background_is_no_launcher(tmp_path):
     source = """
         import unhang

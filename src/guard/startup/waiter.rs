@@ -77,6 +77,10 @@ struct Waiter<'a> {
     told: Option<String>,
     /// Its rank, whose absence needs no more words.
     failed: RankSet,
+    /// The attempt whose failure was last acknowledged.
+    heard: Option<u32>,
+    /// The look at which to join the arrivals again.
+    next_signing: u32,
     has_named_ranks: bool,
     has_named_master: bool,
     has_spoken: bool,
@@ -100,6 +104,8 @@ pub fn run(wait: &Wait, runtime: &Arc<Runtime>) {
         trouble: None,
         told: None,
         failed: RankSet::default(),
+        heard: None,
+        next_signing: 0,
         has_named_ranks: false,
         has_named_master: false,
         has_spoken: false,
@@ -196,8 +202,10 @@ impl Waiter<'_> {
         }
         // A node that is restarted alone takes earlier arrivals for those of another attempt.
         let may_look_stale = self.place.host == Host::FirstAgent && self.told.is_some();
-        if may_look_stale && self.looks.is_multiple_of(4 * LOOKS_FOR_A_BEAT) {
+        if may_look_stale && self.looks >= self.next_signing {
             board.sign()?;
+            // Ever more seldom, as every rank reads all the lines.
+            self.next_signing = self.looks + (self.looks / 4).max(4 * LOOKS_FOR_A_BEAT);
         }
         let beat = board.beat(0)?;
         let last = self.beat.replace(beat);
@@ -251,7 +259,9 @@ impl Waiter<'_> {
         };
         let verdict = rules::verdict(note, age, place, &self.limits);
         let (runtime, has_store) = (self.runtime, self.trouble.is_none());
-        let acknowledge = |is_first: bool| {
+        let is_first =
+            verdict != Verdict::Ignore && self.heard.replace(note.attempt) != Some(note.attempt);
+        let acknowledge = || {
             runtime.wait_until_printed(rules::SKEW);
             if is_first && has_store {
                 let _ = Board::open(place).and_then(|board| board.hear(note));
@@ -277,13 +287,13 @@ impl Waiter<'_> {
                     ));
                     self.has_spoken = true;
                 }
-                acknowledge(last.is_none());
+                acknowledge();
             }
             Verdict::End => {
                 let staying = Staying::begin(runtime, Stay::of_follower(place, &self.limits));
                 runtime.send(Event::FailedAtStartup(cause));
                 runtime.outcome();
-                acknowledge(self.told.is_none());
+                acknowledge();
                 if has_store {
                     staying.until_heard(place, note.attempt, 0);
                 }
