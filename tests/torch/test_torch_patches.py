@@ -30,7 +30,8 @@ def test_the_table_fits_and_compiled_code_can_call_what_is_wrapped(tmp_path):
         print(torch.load("saved.pt").item(), [w for w in caught if "unhang" in str(w.message)])
     """
     ended = run_alone(tmp_path, IMPORTS, source, command=UNHANG_RUN)
-    assert ended[:2] == (0, "2.0 []\n")
+    # DeepSpeed logs to stdout as it is imported.
+    assert (ended.status, ended.out.splitlines()[-1]) == (0, "2.0 []")
     assert "unhang" not in ended.err
 
 
