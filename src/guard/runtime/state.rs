@@ -230,6 +230,10 @@ impl State {
             true => _ = STEPS.get().divert(),
             false => STEPS.get().let_through(),
         }
+        // A handler may have diverted them since the policy last looked.
+        if signals::has_stop_request() && !self.policy.is_over() {
+            STEPS.get().divert();
+        }
         let wanted = [
             (SIGTERM, controls.holds_term),
             (SIGINT, controls.holds_interrupt),

@@ -170,6 +170,10 @@ pub fn take_stop_request() -> Option<i32> {
     STOP_REQUESTS.take()
 }
 
+pub fn has_stop_request() -> bool {
+    STOP_REQUESTS.0.load(SeqCst) != 0
+}
+
 /// A watched signal that has come since the last call, and that the program has a handler for.
 pub fn take_handled() -> Option<i32> {
     HANDLED.take()
