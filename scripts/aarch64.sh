@@ -2,22 +2,12 @@
 # Builds for aarch64, and runs the core's tests and the C tests under qemu-user.
 #
 # qemu-user has no process_vm_readv, and its /proc describes the emulator, so no stack can be read
-# there. The tests that read one are left out, and there are no sanitizers.
+# there. The tests that read one are left out, crashes among them, and there are no sanitizers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 target=aarch64-unknown-linux-gnu
 scripts/setup.sh qemu-aarch64 aarch64-linux-gnu-g++
-
-if [[ ! -d $(rustc --print target-libdir --target $target) ]]; then
-  toolchain=$PWD/build/tools/aarch64
-  [[ -d $toolchain ]] ||
-    micromamba create -q -y -p "$toolchain" --override-channels -c conda-forge rust rust-std-$target || {
-    echo "aarch64.sh: run 'rustup target add $target', or put micromamba on PATH" >&2
-    exit 1
-  }
-  PATH=$toolchain/bin:$PATH
-  export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
-fi
+[[ -d $(rustc --print target-libdir --target $target) ]] || rustup target add $target
 
 export CARGO_BUILD_TARGET=$target CARGO_TARGET_DIR=$PWD/build/aarch64
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
@@ -32,5 +22,12 @@ library=$CARGO_TARGET_DIR/$target/debug
 ln -sf libunhang.so "$library/libunhang.so.0"
 aarch64-linux-gnu-gcc -pthread -Iinclude -Itests/support tests/support/harness.c tests/c/cases/*.c \
   "$library/libunhang.so" -Wl,-rpath,"$library" -o "$library/c_tests"
+tests=(
+  tests/c/test_c_{cases,processes}.py
+  tests/c/guard/test_{lifeline_setup,no_failure_is_lost,one_process,one_rank_fails,orphans}.py
+  tests/c/guard/test_{preemption,signals_and_saves,silent_ranks,slow_but_healthy,stuck_saves}.py
+)
+# These read the emulator's own memory or handlers, or start a thread in a forked or exiting process.
+unfit='sanitizers or strangers_change_nothing or short_section_after or inherited_handles or 1-100'
 CC=aarch64-linux-gnu-gcc TEST_PROGRAMS=$library build/env/main/bin/python -m pytest --quiet \
-  -p no:cacheprovider tests/c/test_c_cases.py tests/c/test_c_processes.py tests/c/guard -k 'not sanitizers'
+  -p no:cacheprovider "${tests[@]}" -k "not ($unfit)"

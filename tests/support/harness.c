@@ -67,13 +67,20 @@ void block_for_ever(void) {
   for (;;) pause();
 }
 
+// An emulator has a thread of its own.
+static int foreign_threads;
+
 int live_threads(void) {
   DIR* tasks = opendir("/proc/self/task");
   CHECK(tasks != NULL);
   int threads = 0;
   for (struct dirent* entry; (entry = readdir(tasks)) != NULL;) threads += entry->d_name[0] != '.';
   closedir(tasks);
-  return threads;
+  return threads - foreign_threads;
+}
+
+__attribute__((constructor)) static void count_foreign_threads(void) {
+  if (getenv("TEST_EMULATOR") != NULL) foreign_threads = live_threads() - 1;
 }
 
 void check_nothing_is_alive(void) {

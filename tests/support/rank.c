@@ -311,7 +311,8 @@ static long obey(const char* command, char* text) {
   ON("waiting") return __atomic_store_n(&waiting_for, number, __ATOMIC_RELAXED), 0;
   ON("handle") return signal((int)number, own_handler) == own_handler;
   ON("exit-on") return signal((int)number, exit_well) == SIG_ERR;
-  ON("threads") return count_entries("/proc/self/task");
+  // An emulator has a thread of its own.
+  ON("threads") return count_entries("/proc/self/task") - (getenv("TEST_EMULATOR") != NULL);
   ON("descriptors") return count_entries("/proc/self/fd");
   ON("print") return printf("%s 0\n", text) < 0;
   ON("lock") return lock_stdio();
