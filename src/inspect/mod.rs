@@ -95,3 +95,9 @@ fn first_sight(task: Task, caller: u32) -> Seen {
         calls,
     }
 }
+
+#[cfg(fuzzing)]
+pub(crate) fn fuzz(bytes: &[u8]) {
+    tasks::Sleep::parse(&String::from_utf8_lossy(bytes));
+    elf::modules::parse(bytes);
+}

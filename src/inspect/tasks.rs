@@ -137,7 +137,7 @@ impl Task {
 
 impl Sleep {
     /// "NUMBER ARGUMENTS... SP PC", or "-1 SP PC" outside a call.
-    fn parse(line: &str) -> Option<Self> {
+    pub(super) fn parse(line: &str) -> Option<Self> {
         let mut words = line.split_whitespace();
         let number: i64 = words.next()?.parse().ok()?;
         let hex = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();

@@ -63,9 +63,11 @@ pub fn loader() -> Option<Range<u64>> {
     let base = unsafe { libc::getauxval(libc::AT_BASE) };
     let header: libc::Elf64_Ehdr = own_memory::get(base)?;
     let segments = (0..header.e_phnum.into()).filter_map(|index: u64| {
-        let at = base + header.e_phoff + index * u64::from(header.e_phentsize);
-        own_memory::get::<libc::Elf64_Phdr>(at)
+        let first = base.checked_add(header.e_phoff)?;
+        own_memory::get::<libc::Elf64_Phdr>(
+            first.checked_add(index * u64::from(header.e_phentsize))?,
+        )
     });
-    let length = segments.map(|it| it.p_vaddr + it.p_memsz).max()?;
-    Some(base..base + length)
+    let ends = segments.filter_map(|it| it.p_vaddr.checked_add(it.p_memsz));
+    Some(base..base.checked_add(ends.max()?)?)
 }

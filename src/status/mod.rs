@@ -41,3 +41,16 @@ pub(crate) use responder::{Responder, Standing};
 pub(crate) use siblings::Sibling;
 #[doc(hidden)]
 pub use specimen::Specimen;
+
+#[cfg(fuzzing)]
+pub(crate) fn fuzz(bytes: &[u8]) {
+    let (text, message) = (String::from_utf8_lossy(bytes), protocol::encode(&()));
+    let message = [&message, bytes].concat();
+    protocol::decode::<protocol::Request>(&message);
+    if let Some(roster) = protocol::decode::<protocol::Reply>(&message).and_then(|it| it.roster) {
+        drop(roster.joined.without(&roster.lost).to_string());
+    }
+    processes::birth_in(&text);
+    deaths::cgroup::Cgroup::of(&text).map(|it| it.tightest());
+    deaths::memory::of_host(Some(text.into_owned()));
+}

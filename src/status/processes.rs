@@ -39,7 +39,7 @@ pub fn birth(pid: u32) -> Option<u64> {
     birth_in(&read(format!("/proc/{pid}/stat"))?)
 }
 
-fn birth_in(stat: &str) -> Option<u64> {
+pub(super) fn birth_in(stat: &str) -> Option<u64> {
     let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
     let is_alive = !matches!(fields[0], "Z" | "X");
     fields.get(19).filter(|_| is_alive)?.parse().ok()

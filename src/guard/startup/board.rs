@@ -195,3 +195,27 @@ impl<'a> Board<'a> {
         })
     }
 }
+
+/// Makes a visit to a store whose answers are what `socket` has to read, and gives the words for them.
+#[cfg(fuzzing)]
+pub fn fuzz(socket: std::os::unix::net::UnixStream, is_shared: bool) -> io::Result<String> {
+    let place = Place {
+        master: Default::default(),
+        rank: 1,
+        world_size: 6,
+        host: [Host::Rank0, Host::FirstAgent][usize::from(is_shared)],
+        job: String::new(),
+        attempt: 0,
+        is_final: true,
+    };
+    let store = Store(crate::os::unshared::Unshared::briefly(socket.into())?);
+    let board = Board {
+        store,
+        place: &place,
+    };
+    let note = board.note()?.unwrap_or_default();
+    let words = format!("{} {}", note.cause().summary(), board.missing(1)?);
+    let _ = (board.post(&note, true, 1), board.claim_report(1));
+    let _ = (board.arrive(), board.tally(0));
+    Ok(words)
+}

@@ -6,7 +6,7 @@
 //!
 //! It may import the rest of `guard`, `status`, `diagnose` and `launcher`.
 
-mod board;
+pub(crate) mod board;
 mod place;
 mod rules;
 mod staying;

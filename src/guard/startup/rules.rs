@@ -106,7 +106,7 @@ impl Stay {
         stayed: Duration,
         shown: Duration,
     ) -> bool {
-        let all_know = tally.heard + tally.failed >= world_size.into();
+        let all_know = tally.heard.saturating_add(tally.failed) >= world_size.into();
         let waiters_know = tally.heard >= tally.arrived || shown >= HEARING;
         let had_time = stayed >= self.for_latecomers && shown >= self.for_latecomers.min(SKEW);
         (all_know && tally.heard >= tally.arrived) || (waiters_know && had_time)

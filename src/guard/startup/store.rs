@@ -55,7 +55,7 @@ impl Resolved {
     }
 }
 
-pub struct Store(Unshared<Socket>);
+pub struct Store(pub(super) Unshared<Socket>);
 
 fn counted(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()

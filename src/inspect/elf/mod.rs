@@ -5,7 +5,7 @@
 
 mod bytes;
 mod file;
-mod modules;
+pub(super) mod modules;
 mod symbols;
 
 pub use bytes::Bytes;

@@ -24,14 +24,14 @@ pub struct Module {
     segments: OnceCell<Vec<Elf64_Phdr>>,
 }
 
-struct Mapping {
+pub struct Mapping {
     addresses: Range<u64>,
     offset: u64,
     is_code: bool,
 }
 
 /// "START-END FLAGS OFFSET DEVICE INODE PATH", for a mapping that has a name.
-fn parse(line: &[u8]) -> Option<(Mapping, &OsStr)> {
+pub fn parse(line: &[u8]) -> Option<(Mapping, &OsStr)> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut word = || str::from_utf8(fields.next()?).ok();
     let hex = |word| u64::from_str_radix(word, 16).ok();

@@ -188,8 +188,8 @@ impl MemoryWatch {
     }
 }
 
-fn of_host(text: Option<String>) -> Memory {
-    let bytes = |name| Some(field(text.as_ref()?, name)? * KIB);
+pub fn of_host(text: Option<String>) -> Memory {
+    let bytes = |name| field(text.as_ref()?, name)?.checked_mul(KIB);
     let limit = bytes("MemTotal:");
     Memory {
         limit,

@@ -3,8 +3,8 @@
 //! It gives the lifeline's plain facts, and decides nothing. It may import `inspect`, `diagnose`,
 //! the lifeline, `os`, and the rest of `status` that is not about answering.
 
-mod cgroup;
-mod memory;
+pub(super) mod cgroup;
+pub(super) mod memory;
 mod scribe;
 pub mod worker_words;
 
