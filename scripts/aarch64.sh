@@ -29,5 +29,7 @@ tests=(
 )
 # These read the emulator's own memory or handlers, or start a thread in a forked or exiting process.
 unfit='sanitizers or strangers_change_nothing or short_section_after or inherited_handles or 1-100'
+# Translating the code of a first step can outlast its stall timeout.
+unfit+=' or one_busy_rank'
 CC=aarch64-linux-gnu-gcc TEST_PROGRAMS=$library build/env/main/bin/python -m pytest --quiet \
   -p no:cacheprovider "${tests[@]}" -k "not ($unfit)"

@@ -196,7 +196,7 @@ def assert_ends_well(ranks, *, quietly=True):
     for rank in ranks:
         assert rank.wait() == 0, rank.errors
         assert rank.hooks[-1] == "clean"
-        assert rank.errors == "" or not quietly
+        assert rank.errors == "" or not quietly, rank.errors
 
 
 def assert_all_follow(ranks, cause):
