@@ -7,7 +7,9 @@ PATH=$PWD/build/tools/bin:$PATH
 command -v cargo-fuzz >/dev/null || cargo install --quiet --locked --debug --root build/tools cargo-fuzz
 seconds=${1:?give the seconds for each target}
 fuzz() {
-  cargo fuzz run --sanitizer none --debug-assertions "$1" -- \
+  local corpus=fuzz/corpus/$1${FUZZ_NATIVE:+-native}
+  mkdir -p "$corpus"
+  cargo fuzz run --sanitizer none --debug-assertions "$1" "$corpus" -- \
     -max_total_time="$2" -max_len=2048 -len_control=0 -timeout=20 -print_final_stats=1
 }
 for target in $(cargo fuzz list | grep -vx interpreter); do fuzz "$target" "$seconds"; done
@@ -22,4 +24,5 @@ for python in build/env/pythons/*; do
     echo "fuzz: $python has no shared library, and is left out" >&2
   fi
 done
+# With a corpus of its own, as replaying the other at this pace would take far longer than that.
 FUZZ_NATIVE=1 PYTHONHOME=$home fuzz interpreter "$seconds"
