@@ -137,8 +137,11 @@ def _never_blocking_an_error(real_destroy: Function) -> Function:
                 destroy()
         else:
             from unhang.torch._guard import counts
+            from unhang.torch._guard.guard import handing_over
 
             counts.remember(group)
+            if "t" in sys.abiflags:
+                destroy = handing_over(destroy)
             if group is None or group is c10d.GroupMember.WORLD:
                 destroy = _hiding_default_group(c10d._world, destroy)
             _pending = _Destroy(destroy, _pending)

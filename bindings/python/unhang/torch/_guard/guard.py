@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -41,6 +42,26 @@ def destroying() -> Iterator[None]:
             yield
         finally:
             del backends
+
+
+def handing_over(destroy: Callable[[], object]) -> Callable[[], object]:
+    """Has the thread that runs `destroy` free the backends, on a Python with no GIL.
+
+    There an object is freed by the thread that made it, until another thread has dropped one of that
+    thread's references, and a collection has merged the counts.
+    """
+    with counts.unless_destroying(patient=True) as is_free:
+        first, last = (_backends(), _backends()) if is_free else ([], [])
+
+    def run() -> None:
+        try:
+            destroy()
+        finally:
+            first.clear()
+            gc.collect()
+            last.clear()
+
+    return run
 
 
 def leave(group: Any) -> None:
