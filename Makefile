@@ -113,10 +113,10 @@ test-torch: environment tools
 	$(MAIN)/python $(PYTEST) $(WITH_TORCH)
 
 test-native: environment tools
-	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/c tests/cpp tests/project
+	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/c tests/cpp tests/mpi tests/project
 
 test-python: environment tools
-	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/python tests/mpi
+	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/python
 
 # The oldest Python and torch, the newest Python, and one with no GIL. `make test` has no time for them.
 test-other-pythons: wheel
