@@ -14,7 +14,8 @@ def test_the_table_fits_and_compiled_code_can_call_what_is_wrapped(tmp_path):
         for patch in table.rows():
             if patch.package != "python" and importlib.util.find_spec(patch.package):
                 version = importlib.import_module(patch.package).__version__
-                assert ".".join(version.split(".")[:2]) in re.split("[, ]", table.TESTED[patch.package])
+                tested = re.split("[, ]", table.TESTED[patch.package])
+                assert ".".join(version.split(".")[:2]) in tested
                 if apply.is_expected(patch):
                     importlib.import_module(patch.module)
                     assert apply.problem_with(patch) is None, patch

@@ -47,8 +47,8 @@ def destroying() -> Iterator[None]:
 def handing_over(destroy: Callable[[], object]) -> Callable[[], object]:
     """Has the thread that runs `destroy` free the backends, on a Python with no GIL.
 
-    There an object is freed by the thread that made it, until another thread has dropped one of that
-    thread's references, and a collection has merged the counts.
+    There an object is freed by the thread that made it, until another thread has dropped one of
+    that thread's references, and a collection has merged the counts.
     """
     with counts.unless_destroying(patient=True) as is_free:
         first, last = (_backends(), _backends()) if is_free else ([], [])
