@@ -132,6 +132,7 @@ static void save_through_the_failure(void) {
   while (unhang_guard_cause(NULL, &cause) != UNHANG_OK) usleep(1000);
   sleep(2);
   say("saved");
+  usleep(500000);  // An abort can overtake output that the launcher has yet to forward.
   unhang_section_free(section);
 #endif
 }
