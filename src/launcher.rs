@@ -3,6 +3,8 @@
 //!
 //! It is the nearest ancestor that lacks the rank's variable, so wrappers in between do not count.
 
+use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use crate::status::processes;
@@ -70,8 +72,8 @@ pub fn job_id(world_size: u32) -> Vec<String> {
 /// Whether nobody starts this rank again once this process has failed. A wrapper script might.
 pub fn never_restarts_a_rank(world_size: u32) -> bool {
     let parent = std::os::unix::process::parent_id();
-    of_job(world_size).is_some_and(|kind| match processes::has_variable(parent, kind.mark) {
-        Some(is_wrapper) => !is_wrapper,
+    of_job(world_size).is_some_and(|kind| match processes::variables(parent) {
+        Some(variables) => !variables.contains(kind.mark),
         // It may be sudo, or lie outside this container.
         None => processes::name(parent) == "slurmstepd",
     })
@@ -81,6 +83,7 @@ pub fn never_restarts_a_rank(world_size: u32) -> bool {
 pub struct Watch {
     pid: u32,
     birth: u64,
+    executable: Result<PathBuf, ErrorKind>,
     name: String,
     looked: Instant,
 }
@@ -88,21 +91,26 @@ pub struct Watch {
 impl Watch {
     /// `None` if no launcher is seen. It reads variables, so call it on the program's thread.
     pub fn new() -> Option<Self> {
-        let ancestors = Vec::from_iter(processes::lineage(std::process::id()).skip(1));
         let marks = KINDS.iter().map(|kind| kind.mark).chain(OTHER_MARKS);
-        let setter = |mark| {
-            let lacks_it = |&pid: &u32| processes::has_variable(pid, mark) != Some(true);
-            ancestors.iter().position(lacks_it)
-        };
+        let mut marks = Vec::from_iter(marks.filter(|mark| is_set(mark)));
         // One that the script has set itself says nothing of who started it.
-        let was_given =
-            |mark: &&str| processes::has_variable(std::process::id(), mark) == Some(true);
-        let has_launcher = innermost().is_some_and(|kind| was_given(&kind.mark));
-        let marks = marks.filter(|mark| is_set(mark) && (!has_launcher || was_given(mark)));
-        let setters = marks.filter_map(setter);
-        let pid = ancestors[setters.filter(|&at| !is_shell(ancestors[at])).min()?];
+        let given = processes::variables(std::process::id()).unwrap_or_default();
+        if innermost().is_some_and(|kind| given.contains(kind.mark)) {
+            marks.retain(|&mark| given.contains(mark));
+        }
+        let mut ancestors = processes::lineage(std::process::id()).skip(1);
+        let pid = loop {
+            let count = Some(marks.len()).filter(|&count| count > 0)?;
+            let pid = ancestors.next()?;
+            let its = processes::variables(pid).unwrap_or_default();
+            marks.retain(|&mark| its.contains(mark));
+            if marks.len() < count && !is_shell(pid) {
+                break pid;
+            }
+        };
         Some(Self {
             pid,
+            executable: processes::executable(pid),
             birth: processes::birth(pid)?,
             name: processes::name(pid),
             looked: Instant::now(),
@@ -115,7 +123,11 @@ impl Watch {
             return false;
         }
         self.looked = Instant::now();
-        processes::has_ended(self.pid, self.birth)
+        // A healthy job opens no file for this, as each has a low number for a moment.
+        let executable = processes::executable(self.pid);
+        let looks_the_same =
+            executable == self.executable && executable != Err(ErrorKind::NotFound);
+        !looks_the_same && processes::has_ended(self.pid, self.birth)
     }
 
     /// Such as "process 7 (mpirun)".

@@ -15,8 +15,9 @@ use super::library;
 use super::native::{self, Names, Registers, SP, Unwinder};
 use super::python::Python;
 use super::snapshot::Frame;
-use super::tasks::{self, Task};
+use super::tasks::Task;
 use crate::Deadline;
+use crate::file;
 use crate::os::signals::{Record, Source};
 use crate::os::{file_system, own_memory};
 
@@ -206,8 +207,8 @@ fn read_mapping(address: u64, mut tell: impl FnMut(&Mapping)) {
     };
     tell(&mapping);
     // Shared memory is often unlinked, and is then found only by a descriptor.
-    let open = fs::read_dir("/proc/thread-self/fd").into_iter().flatten();
-    let open = open.flatten().map(|it| it.path());
+    let open = file::numbers_in("/proc/thread-self/fd").unwrap_or_default();
+    let open = (open.iter()).map(|fd| PathBuf::from(format!("/proc/thread-self/fd/{fd}")));
     let open = open.filter(|it| fs::read_link(it).is_ok_and(|target| target == Path::new(&path)));
     let mut files = std::iter::once(PathBuf::from(&path)).chain(open);
     let file = files.find_map(|it| fs::metadata(it).ok().filter(|it| it.ino() == inode));
@@ -227,10 +228,8 @@ fn read_mapping(address: u64, mut tell: impl FnMut(&Mapping)) {
 
 /// The path, the offset and the inode.
 fn mapped_at(address: u64) -> Option<(String, u64, u64)> {
-    let maps = tasks::open("/proc/thread-self/maps").ok()?;
-    let mut lines = BufReader::new(maps.get().ok()?)
-        .split(b'\n')
-        .map_while(Result::ok);
+    let maps = file::open("/proc/thread-self/maps").ok()?;
+    let mut lines = BufReader::new(maps).split(b'\n').map_while(Result::ok);
     lines.find_map(|line| {
         let line = String::from_utf8_lossy(&line);
         let [range, _, offset, _, inode, path] = line.splitn(6, ' ').collect::<Vec<_>>()[..] else {

@@ -1,7 +1,7 @@
 //! Observes this process: its threads, and where each of them is.
 //!
 //! Looking changes nothing. It takes neither the GIL nor the loader's lock, follows no pointer but
-//! through the kernel, and sends no signal unless asked to. It imports `os` and `registry`, and
+//! through the kernel, and sends no signal unless asked to. It imports `os`, `file` and `registry`, and
 //! knows nothing of the guard, the lifeline or how stacks are shown.
 
 mod bounds;

@@ -1,13 +1,13 @@
 //! What the kernel says of each thread, in /proc. Nothing here waits for a thread or a file system.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read};
 use std::path::Path;
 
 use super::bounds::{NAME_LIMIT, name_from};
 use super::snapshot::{State, SystemCall};
+use crate::file;
 use crate::os::system_calls::{self, Subject};
-use crate::os::unshared::Unshared;
 use crate::os::{own_memory, peer_thread};
 
 /// One thread. All of it holds for as long as [`Task::has_run`] is false.
@@ -30,21 +30,16 @@ pub struct Sleep {
     pub pc: u64,
 }
 
-pub fn open(path: &str) -> io::Result<Unshared<File>> {
-    Unshared::briefly(File::open(path)?)
-}
-
 /// The kernel writes a short file whole, in one read.
 fn read(id: u32, name: &str) -> io::Result<String> {
     let mut text = [0; 2048];
-    let file = open(&format!("/proc/self/task/{id}/{name}"))?;
-    let length = file.get()?.read(&mut text)?;
+    let length = file::open(format!("/proc/self/task/{id}/{name}"))?.read(&mut text)?;
     Ok(String::from_utf8_lossy(&text[..length]).into_owned())
 }
 
 /// Every thread, by id.
 pub fn all() -> io::Result<Vec<Task>> {
-    let mut ids = peer_thread::ids(open("/proc/self/task")?.get()?);
+    let mut ids = file::numbers_in("/proc/self/task")?;
     ids.sort_unstable();
     ids.dedup();
     Ok(ids.into_iter().filter_map(Task::read).collect())
@@ -54,7 +49,7 @@ pub fn all() -> io::Result<Vec<Task>> {
 pub fn sleeper_in_loader() -> Option<u32> {
     let loader = peer_thread::loader()?;
     let sleep = |id| Sleep::parse(&read(id, "syscall").ok()?);
-    let ids = peer_thread::ids(open("/proc/self/task").ok()?.get().ok()?);
+    let ids = file::numbers_in("/proc/self/task").ok()?;
     (ids.into_iter()).find(|&id| sleep(id).is_some_and(|it| loader.contains(&it.pc)))
 }
 

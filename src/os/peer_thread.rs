@@ -1,33 +1,9 @@
 //! Facts about this process's other threads, which are had without touching them.
 
-use std::ffi::CStr;
-use std::fs::File;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 
 use super::own_memory;
 use super::process::thread_id;
-
-/// The ids in an open /proc/self/task. `read_dir` would hold a descriptor among the program's own.
-pub fn ids(folder: &File) -> Vec<u32> {
-    const LENGTH_AT: usize = 16;
-    const NAME_AT: usize = 19;
-    let (fd, mut ids, mut buffer) = (folder.as_raw_fd(), Vec::new(), [0u8; 8192]);
-    loop {
-        // SAFETY: the kernel writes only within `buffer`.
-        let filled =
-            unsafe { libc::syscall(libc::SYS_getdents64, fd, buffer.as_mut_ptr(), buffer.len()) };
-        if filled <= 0 {
-            return ids;
-        }
-        let mut rest = &buffer[..filled as usize];
-        while let Some(&[low, high]) = rest.get(LENGTH_AT..LENGTH_AT + 2) {
-            let name = CStr::from_bytes_until_nul(&rest[NAME_AT..]).unwrap_or_default();
-            ids.extend(name.to_str().ok().and_then(|it| it.parse::<u32>().ok()));
-            rest = &rest[u16::from_ne_bytes([low, high]).into()..];
-        }
-    }
-}
 
 /// The CPU time of a thread, up to this very moment. It stands still only while the thread does.
 pub fn cpu_ns(id: u32) -> Option<u64> {

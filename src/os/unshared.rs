@@ -4,6 +4,7 @@
 //! that programs use. If the program closes it anyway, it is never used or closed again.
 
 use std::cell::UnsafeCell;
+use std::fs::File;
 use std::io;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -157,7 +158,7 @@ impl<T: From<OwnedFd> + Into<OwnedFd>> Unshared<T> {
         })
     }
 
-    /// For a file that is only read, and soon closed. This does not wait for a `fork`, which may be
+    /// For a file that is soon closed. This does not wait for a `fork`, which may be
     /// stuck, so a child that is forked meanwhile has the file until it calls `exec`.
     pub fn briefly(opened: T) -> io::Result<Self> {
         let fd = move_out_of_the_way(opened.into())?;
@@ -187,6 +188,22 @@ impl<T> Unshared<T> {
     /// Its number, for `poll` alone.
     pub fn number(&self) -> RawFd {
         self.identity.fd
+    }
+}
+
+impl io::Read for Unshared<File> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.get()?.read(bytes)
+    }
+}
+
+impl io::Write for Unshared<File> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.get()?.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -117,7 +117,7 @@ impl Address {
 /// What follows `prefix` in the names of this network namespace's listeners, each with its inode.
 fn names(prefix: &str) -> io::Result<BTreeSet<(String, u64)>> {
     const LISTENING: &str = "00010000";
-    let table = std::fs::read("/proc/thread-self/net/unix")?;
+    let table = crate::file::read_text("/proc/thread-self/net/unix")?;
     let parse = |line: &str| match line.split_ascii_whitespace().collect::<Vec<_>>()[..] {
         [_, _, _, LISTENING, _, _, inode, name] => {
             let rest = name.strip_prefix('@')?.strip_prefix(prefix)?;
@@ -125,10 +125,7 @@ fn names(prefix: &str) -> io::Result<BTreeSet<(String, u64)>> {
         }
         _ => None,
     };
-    Ok(String::from_utf8_lossy(&table)
-        .lines()
-        .filter_map(parse)
-        .collect())
+    Ok(table.lines().filter_map(parse).collect())
 }
 
 fn for_process(prefix: &str) -> io::Result<SockAddr> {

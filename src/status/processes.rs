@@ -1,16 +1,28 @@
 //! What /proc says of other processes on this host. None of it needs a privilege.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::Duration;
+
+use crate::file;
 
 /// Deeper than any launcher's tree, and a bound if pids are reused during the walk.
 const DEEPEST: usize = 64;
 
 fn read(path: String) -> Option<String> {
-    fs::read(path)
-        .ok()
-        .map(|it| String::from_utf8_lossy(&it).into_owned())
+    file::read_text(path).ok()
+}
+
+fn numbers_in(folder: String) -> impl Iterator<Item = u32> {
+    file::numbers_in(folder).into_iter().flatten()
+}
+
+fn of_each_thread(pid: u32, name: &str) -> impl Iterator<Item = String> {
+    let threads = numbers_in(format!("/proc/{pid}/task"));
+    threads.filter_map(move |id| read(format!("/proc/{pid}/task/{id}/{name}")))
 }
 
 fn field(pid: u32, name: &str) -> Option<String> {
@@ -20,9 +32,7 @@ fn field(pid: u32, name: &str) -> Option<String> {
 }
 
 pub fn all() -> Vec<u32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.collect()
+    file::numbers_in("/proc").unwrap_or_default()
 }
 
 /// Its effective user. `None` if there is no such process.
@@ -63,30 +73,34 @@ pub fn lineage(pid: u32) -> impl Iterator<Item = u32> {
 
 /// Whether the process with this [`birth`] is known to be gone. A lack of descriptors proves nothing.
 pub fn has_ended(pid: u32, born: u64) -> bool {
-    // While it lives, this takes no descriptor from under the program.
-    let link = fs::read_link(format!("/proc/{pid}/exe"));
-    if !link.is_err_and(|why| why.kind() == std::io::ErrorKind::NotFound) {
-        return false;
-    }
-    match fs::read(format!("/proc/{pid}/stat")) {
-        Ok(stat) => birth_in(&String::from_utf8_lossy(&stat)) != Some(born),
-        Err(why) => {
-            why.kind() == std::io::ErrorKind::NotFound && birth(std::process::id()).is_some()
-        }
+    match file::read_text(format!("/proc/{pid}/stat")) {
+        Ok(stat) => birth_in(&stat) != Some(born),
+        Err(why) => why.kind() == ErrorKind::NotFound && birth(std::process::id()).is_some(),
     }
 }
 
-/// Whether it was started with this variable. `None` for another user's process.
-pub fn has_variable(pid: u32, name: &str) -> Option<bool> {
+/// The names of the variables that it was started with. `None` for another user's process.
+pub fn variables(pid: u32) -> Option<BTreeSet<String>> {
     let all = read(format!("/proc/{pid}/environ"))?;
-    let mut pairs = all.split('\0').filter_map(|pair| pair.split_once('='));
-    Some(pairs.any(|(other, value)| other == name && !value.trim().is_empty()))
+    let pairs = all.split('\0').filter_map(|pair| pair.split_once('='));
+    let set = pairs.filter(|(_, value)| !value.trim().is_empty());
+    Some(set.map(|(name, _)| name.to_owned()).collect())
+}
+
+/// Its executable, or why that is not shown. Asking takes no descriptor.
+pub fn executable(pid: u32) -> Result<PathBuf, ErrorKind> {
+    fs::read_link(format!("/proc/{pid}/exe")).map_err(|why| why.kind())
 }
 
 /// The file name of its executable, which for a script is the interpreter's.
 pub fn program(pid: u32) -> Option<String> {
-    let path = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
-    Some(path.file_name()?.to_string_lossy().into_owned())
+    Some(
+        executable(pid)
+            .ok()?
+            .file_name()?
+            .to_string_lossy()
+            .into_owned(),
+    )
 }
 
 /// The CPU time of all that `pid` has started at any remove, those that have ended included.
@@ -114,10 +128,7 @@ pub fn children(pid: u32) -> Vec<u32> {
         let is_child = |&other: &u32| field(other, "PPid:") == Some(pid.to_string());
         return all().into_iter().filter(is_child).collect();
     }
-    let threads = fs::read_dir(format!("/proc/{pid}/task"));
-    let threads = threads.into_iter().flatten().flatten();
-    let lists = threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok());
-    let lists: String = lists.collect();
+    let lists: String = of_each_thread(pid, "children").collect();
     lists.split(' ').filter_map(|it| it.parse().ok()).collect()
 }
 
@@ -142,16 +153,13 @@ fn is_frozen(pid: u32) -> bool {
 
 /// Every release gives the guard's thread this name.
 pub fn has_guard(pid: u32) -> bool {
-    let threads = fs::read_dir(format!("/proc/{pid}/task"));
-    let mut threads = threads.into_iter().flatten().flatten();
-    threads.any(|it| fs::read(it.path().join("comm")).is_ok_and(|name| name == b"unhang-guard\n"))
+    of_each_thread(pid, "comm").any(|name| name == "unhang-guard\n")
 }
 
 pub fn has_socket(pid: u32, inode: u64) -> bool {
-    let name = std::path::PathBuf::from(format!("socket:[{inode}]"));
-    let open = fs::read_dir(format!("/proc/{pid}/fd"));
-    let mut open = open.into_iter().flatten().flatten();
-    open.any(|it| fs::read_link(it.path()).is_ok_and(|target| target == name))
+    let name = PathBuf::from(format!("socket:[{inode}]"));
+    let mut open = numbers_in(format!("/proc/{pid}/fd"));
+    open.any(|fd| fs::read_link(format!("/proc/{pid}/fd/{fd}")).is_ok_and(|target| target == name))
 }
 
 /// Whether its abstract sockets are known to be out of this process's reach.

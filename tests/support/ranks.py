@@ -1,7 +1,9 @@
 """Starts real ranks (rank.c) by hand, and talks to them."""
 
+import contextlib
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -177,6 +179,21 @@ def all_do(ranks, command):
 def enter(ranks):
     assert set(all_do(ranks, "enter")) == {OK}
     assert set(all_do(ranks, f"lifeline {PATIENCE * 1000}")) == {OK}, ranks[0].errors
+
+
+def settle(ranks):
+    """Waits for a moment at which all of their threads sleep, so that none is opening a file."""
+
+    def look():
+        files = [it for rank in ranks for it in Path(f"/proc/{rank.process.pid}/task").iterdir()]
+        pattern = r"State:\s+(\S).*\nvoluntary_ctxt_switches:\s+(\d+)"
+        return [re.search(pattern, (it / "status").read_text(), re.S).groups() for it in files]
+
+    def is_still():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            return (first := look()) == look() and all(state == "S" for state, _ in first)
+
+    wait_until(is_still, "the set-up to end")
 
 
 def statuses(ranks):

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use libc::{Elf64_Ehdr, Elf64_Phdr};
 
 use super::{Bytes, Symbols};
-use crate::inspect::tasks;
+use crate::file;
 use crate::os::own_memory;
 
 /// The modules that have code, by address.
@@ -49,10 +49,10 @@ impl Modules {
     pub fn read() -> io::Result<Self> {
         // /proc/self has neither of these once the main thread has ended.
         let executable = std::fs::read_link("/proc/thread-self/exe").unwrap_or_default();
-        let maps = tasks::open("/proc/thread-self/maps")?;
+        let maps = file::open("/proc/thread-self/maps")?;
         let mut modules: Vec<Module> = Vec::new();
         let has_no_code = |module: &mut Module| !module.mappings.iter().any(|it| it.is_code);
-        for line in BufReader::new(maps.get()?).split(b'\n') {
+        for line in BufReader::new(maps).split(b'\n') {
             let line = line?;
             let Some((mapping, path)) = parse(&line) else {
                 continue;

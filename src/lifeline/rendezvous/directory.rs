@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use crate::lifeline::wire::CARD_CAPACITY;
 use crate::os::process;
+use crate::os::unshared::Unshared;
 use crate::{Error, Result, Status, env, file};
 
 const SCHEDULER_JOBS: [&str; 3] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"];
@@ -76,8 +77,10 @@ impl Directory {
             .read(true)
             .custom_flags(process::OPEN_WARILY)
             .open(self.file(rank))
+            .and_then(Unshared::briefly)
             .ok()?;
-        file.metadata()
+        file.get()
+            .and_then(File::metadata)
             .ok()
             .filter(|found| found.is_file() && found.uid() == process::user_id())?;
         let mut card = String::new();

@@ -71,6 +71,12 @@ impl Slot {
         })]
     }
 
+    /// The program's action, if `current` is ours.
+    fn covered_by(&self, current: &libc::sigaction) -> Option<&'static libc::sigaction> {
+        let is_current = |&entry: &Entry| entry as usize == current.sa_sigaction;
+        self.behind(ENTRIES.iter().position(is_current)?)
+    }
+
     fn set_delivery(&self, delivery: Delivery) {
         (self.delivery.iter().zip(delivery)).for_each(|(word, value)| word.store(value, SeqCst));
     }
@@ -85,10 +91,7 @@ pub fn set_filter(filter: &'static Filter) {
 /// ours, that one is the program's action.
 pub fn arrange(signal: i32, is_wanted: impl FnOnce(Disposition) -> bool) {
     let (slot, current) = (&SLOTS[signal as usize], exchange(signal, None));
-    let ours = ENTRIES
-        .iter()
-        .position(|&entry| entry as usize == current.sa_sigaction);
-    let behind = ours.and_then(|index| slot.behind(index));
+    let behind = slot.covered_by(&current);
     let next = match (behind, is_wanted(disposition(behind.unwrap_or(&current)))) {
         (Some(&theirs), false) => theirs,
         // The program has saved ours and put it back with `signal`, which keeps no flags.
@@ -127,10 +130,9 @@ pub fn arrange(signal: i32, is_wanted: impl FnOnce(Disposition) -> bool) {
 
 /// The address of the program's handler, whether or not it is covered.
 pub fn handler(signal: i32) -> usize {
-    let current = exchange(signal, None).sa_sigaction;
-    let ours = ENTRIES.iter().position(|&entry| entry as usize == current);
-    let behind = ours.and_then(|index| SLOTS[signal as usize].behind(index));
-    behind.map_or(current, |theirs| theirs.sa_sigaction)
+    let current = exchange(signal, None);
+    let behind = SLOTS[signal as usize].covered_by(&current);
+    behind.unwrap_or(&current).sa_sigaction
 }
 
 fn disposition(action: &libc::sigaction) -> Disposition {

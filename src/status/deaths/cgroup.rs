@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use crate::file;
 use crate::os::unshared::Unshared;
 
 const MOUNT: &str = "/sys/fs/cgroup";
@@ -36,7 +37,7 @@ impl Gauge {
 }
 
 pub fn read(path: impl AsRef<Path>) -> Option<String> {
-    Gauge(Unshared::briefly(File::open(path).ok()?).ok()?).text()
+    file::read_text(path).ok()
 }
 
 /// The number after `name` on its line.

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ranks import INVALID, OK
+from ranks import INVALID, OK, settle
 from support import has_ended, wait_until
 
 
@@ -40,6 +40,7 @@ def test_only_the_ranks_own_children_are_accepted(cluster):
 
 def test_a_child_that_has_ended_costs_no_descriptor(cluster):
     (rank,) = cluster.job(1)
+    settle([rank])
     counts = set()
     for _ in range(5):
         pid = rank.do("child")

@@ -24,7 +24,7 @@ from asking import (
     read_to_end,
     socket_name,
 )
-from ranks import TIMEOUT, Cluster, all_do, assert_ends_well, enter, tell, without
+from ranks import TIMEOUT, Cluster, all_do, assert_ends_well, enter, settle, tell, without
 from support import kill_tree, run, run_ok, wait_until
 
 HOST = socket.gethostname()
@@ -223,6 +223,7 @@ def test_a_socket_that_names_another_user_than_its_own_is_not_asked(stranger):
 
 def test_clients_that_misbehave_keep_nobody_else_out(cluster, ask):
     ranks = cluster.job(2)
+    settle(ranks)
     before = [ranks[0].do("threads"), ranks[0].do("descriptors")]
     clients = [connect(pid(ranks[0])) for _ in range(100)]
     for client in clients[:20]:
