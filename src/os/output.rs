@@ -38,6 +38,23 @@ pub fn write(fd: RawFd, mut bytes: &[u8], deadline: Deadline) -> io::Result<()> 
     Ok(())
 }
 
+/// Waits until the reader of a pipe has taken all that is in it. No event tells of that.
+pub fn wait_until_read(fd: RawFd, deadline: Deadline) {
+    let has_unread = || {
+        let (mut found, mut count) = (MaybeUninit::<libc::stat>::uninit(), 0 as libc::c_int);
+        // SAFETY: both calls check the number, and fill their argument if they succeed.
+        unsafe {
+            libc::fstat(fd, found.as_mut_ptr()) == 0
+                && found.assume_init().st_mode & libc::S_IFMT == libc::S_IFIFO
+                && libc::ioctl(fd, libc::FIONREAD, &raw mut count) == 0
+                && count > 0
+        }
+    };
+    while has_unread() && !deadline.has_passed() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// The time left as `poll` takes it, rounded up so that no wait ends early.
 pub(super) fn poll_timeout(deadline: Deadline) -> i32 {
     let milliseconds = |left: Duration| {

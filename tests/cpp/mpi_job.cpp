@@ -269,6 +269,7 @@ int MPI_Finalize() {
 
 int main(int argc, char** argv) {
   scenario = argv[1];
+  if (getenv("TEST_STDOUT") && !freopen(getenv("TEST_STDOUT"), "a", stdout)) return 2;
   if (scenario == "before-init") return unhang::mpi::run(MPI_COMM_WORLD, bodies.at("healthy"));
   int level = 0;
   MPI_Init_thread(&argc, &argv, argc > 2 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &level);

@@ -19,7 +19,7 @@ from mpi_programs import (
 )
 
 from asking import Asker, line_of
-from mpi_support import BANNERS, ENV, find_mpi
+from mpi_support import BANNERS, ENV, HYDRA_SHELL, find_mpi
 from native_support import CC
 from ranks import UNHURRIED
 from support import clean_env, kill_tree, run, run_ok
@@ -80,8 +80,7 @@ def test_every_rank_names_a_crash_with_its_function(mpi, scenario, cause):
 
 
 def test_under_hydra_a_shell_lets_the_ranks_name_a_kill_and_its_notice_keeps_none_alive():
-    shell = ["-disable-auto-cleanup", "sh", "-c", 'trap : USR1; "$@"', "sh"]
-    result = launch("mpich", *shell, *command(), build("mpich"), "kill")
+    result = launch("mpich", *HYDRA_SHELL, *command(), build("mpich"), "kill")
     assert sorted(re.findall(r"rank (\d) stops: rank 1 on \S+ was lost", result.stderr)) == [
         "0",
         "2",

@@ -132,7 +132,6 @@ static void save_through_the_failure(void) {
   while (unhang_guard_cause(NULL, &cause) != UNHANG_OK) usleep(1000);
   sleep(2);
   say("saved");
-  usleep(500000);  // An abort can overtake output that the launcher has yet to forward.
   unhang_section_free(section);
 #endif
 }
@@ -162,6 +161,7 @@ static void finalize(void) { MPI_Finalize(); }
 
 int main(int argc, char** argv) {
   scenario = argv[1];
+  if (getenv("TEST_STDOUT") && !freopen(getenv("TEST_STDOUT"), "a", stdout)) return 2;
   if (is("finalize-at-exit")) atexit(finalize);
   int level = 0;
   if (is("unusual")) barrier = own_barrier;

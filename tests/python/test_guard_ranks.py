@@ -12,7 +12,7 @@ import pytest
 
 import unhang
 from python_job import FOLLOWED, UNHANG_RUN, Job
-from support import wait_until
+from support import has_ended, wait_until
 
 JOIN = """
     import unhang
@@ -273,20 +273,13 @@ def test_an_adopted_child_dies_with_its_rank_and_not_with_its_thread(tmp_path):
             threading.Event().wait()
     """
 
-    def alive(pid):
-        try:
-            with open(f"/proc/{pid}/stat") as stat:
-                return stat.read().split()[2] != "Z"
-        except (FileNotFoundError, ProcessLookupError):
-            return False
-
     with Job(tmp_path, source) as job:
         job.start().wait_for("pids")
         adopted, bystander = map(int, job.read("pids").split())
         try:
-            assert alive(adopted)
+            assert not has_ended(adopted)
             job.processes[0].kill()
-            wait_until(lambda: not alive(adopted), "the adopted child to die")
-            assert alive(bystander)
+            wait_until(lambda: has_ended(adopted), "the adopted child to die")
+            assert not has_ended(bystander)
         finally:
             os.kill(bystander, signal.SIGKILL)

@@ -3,6 +3,7 @@
 import functools
 import re
 import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import pytest
 from support import run
 
 BANNERS = {"openmpi": "Open ?(MPI|RTE)", "mpich": "HYDRA"}
+# As docs/launchers.md advises, or Hydra kills the other ranks before they can speak.
+HYDRA_SHELL = ["-disable-auto-cleanup", "sh", "-c", 'trap : USR1; "$@"', "sh"]
 
 ENV = {
     "UNHANG_INTERFACE": "lo",
@@ -39,7 +42,12 @@ class Mpi:
         return [self.launcher, *flags, "-n", str(ranks), *words]
 
     def run(self, *words, ranks=4, **env):
-        return run(self.command(*words, ranks=ranks), env=ENV | env)
+        """The test programs print to TEST_STDOUT, as an abort can overtake a launcher's output."""
+        with tempfile.NamedTemporaryFile("r") as said:
+            env = ENV | {"TEST_STDOUT": said.name} | env
+            result = run(self.command(*words, ranks=ranks), env=env)
+            result.stdout += said.read()
+        return result
 
 
 @functools.cache

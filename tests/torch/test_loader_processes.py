@@ -15,7 +15,7 @@ from loader_support import Calls, Sharded, nothing_is_left  # noqa: F401
 from torch.utils import data
 
 import unhang
-from support import clean_env, wait_until
+from support import clean_env, has_ended, wait_until
 from unhang.torch import DataLoader, sample_seed
 
 pytestmark = [
@@ -34,14 +34,6 @@ def no_worker_is_left():
 def make(dataset, batch_size=None, **options):
     options = {"num_workers": 2, "multiprocessing_context": "fork", **options}
     return DataLoader(dataset, batch_size, **options)
-
-
-def is_running(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as stat:
-            return stat.read().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 @pytest.mark.every_torch
@@ -112,7 +104,7 @@ def test_a_death_is_raised_by_next_alone_and_the_state_resumes_at_its_batch(die,
     batches = iter(loader)
     pid = list(itertools.islice(batches, 3))[1][1]
     may_die.release()
-    wait_until(lambda: not is_running(pid), "the worker's death")
+    wait_until(lambda: has_ended(pid), "the worker's death")
     for _ in range(2):
         with pytest.raises(RuntimeError, match=rf"\(pid {pid}\).*{words}.*worker 1"):
             next(batches)
@@ -143,7 +135,7 @@ def test_a_worker_is_asked_to_stop_then_unwound_then_killed(monkeypatch, ending)
     pid = next(batches)
     assert is_stuck.acquire(timeout=60)
     del batches
-    assert not is_running(pid) and unwound.value == (ending != "DYING")
+    assert has_ended(pid) and unwound.value == (ending != "DYING")
 
 
 def test_a_timeout_and_ctrl_c_lose_no_batch_and_a_cancel_is_an_error():
@@ -254,7 +246,7 @@ def test_busy_workers_die_with_their_rank(tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=clean_env()) as rank:
         try:
             pids = [int(rank.stdout.readline()) for _ in range(2)]
-            assert all(map(is_running, pids))
+            assert not any(map(has_ended, pids))
         finally:
             rank.kill()
-    wait_until(lambda: not any(map(is_running, pids)), "the workers to end")
+    wait_until(lambda: all(map(has_ended, pids)), "the workers to end")

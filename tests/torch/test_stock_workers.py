@@ -1,20 +1,12 @@
 """A stock loader's workers, when a stop signal goes to their rank's whole process group."""
 
 import signal
-from pathlib import Path
 
 import pytest
 from torch_job import IMPORTS, PATIENT, torchrun
 
 from python_job import Job
-from support import wait_until
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+from support import has_ended, wait_until
 
 
 def test_sigterm_to_torchrun_ends_in_a_save_on_every_rank(tmp_path):
@@ -81,4 +73,4 @@ def test_workers_ignore_the_group_obey_their_rank_and_end_with_it(tmp_path):
         stuck = [int(pid) for pid in ended.out.split()]
         assert (ended.status, len(stuck)) == (-signal.SIGKILL, 3)
         assert "died unexpectedly" not in ended.err
-        wait_until(lambda: not any(map(is_running, stuck)), "the workers to end with their rank")
+        wait_until(lambda: all(map(has_ended, stuck)), "the workers to end with their rank")

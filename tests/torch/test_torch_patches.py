@@ -33,7 +33,7 @@ def test_the_table_fits_and_compiled_code_can_call_what_is_wrapped(tmp_path):
     ended = run_alone(tmp_path, IMPORTS, source, command=UNHANG_RUN)
     # DeepSpeed logs to stdout as it is imported.
     assert (ended.status, ended.out.splitlines()[-1]) == (0, "2.0 []")
-    assert "unhang" not in ended.err
+    assert "unhang" not in ended.out + ended.err
 
 
 @pytest.mark.every_torch

@@ -12,6 +12,7 @@ use crate::os::{output, process};
 use crate::{Deadline, file, text};
 
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
+const READ_PATIENCE: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Output {
@@ -47,6 +48,13 @@ impl Output {
                 Deadline::after(WRITE_PATIENCE),
             );
         });
+    }
+
+    /// Counts what was said as unwritten until the launcher has read it.
+    pub fn hand_to_launcher(&self) {
+        let deadline = Deadline::after(READ_PATIENCE);
+        self.printer
+            .push(move || output::wait_until_read(output::STDERR, deadline));
     }
 
     pub fn write(&self, path: PathBuf, contents: Value) {

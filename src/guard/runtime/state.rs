@@ -440,6 +440,10 @@ impl State {
 
     pub fn say(&self, message: &str) {
         self.output.say(self.scope.as_deref(), message);
+        // After an abort, Hydra drops what is still in the ranks' pipes.
+        if self.policy.limits().abort_ends_job {
+            self.output.hand_to_launcher();
+        }
     }
 
     /// The innermost guard's hook of some kind.

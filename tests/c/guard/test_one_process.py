@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import time
 
 import pytest
 
@@ -103,6 +105,17 @@ def test_no_write_can_delay_the_deadline(cluster, tmp_path):
     assert rank.wait(timeout=5) == 1
     os.close(reader)
     os.close(writer)
+
+
+def test_an_abort_that_ends_the_job_waits_a_while_for_the_launcher_to_read_the_cause(cluster):
+    rank = cluster.start(stderr=subprocess.PIPE, ABORT_ENDS_JOB=1)
+    with rank.process.stderr as unread:
+        rank.do("enter")
+        start = time.monotonic()
+        rank.send("fail boom")
+        rank.expect("abort")
+        assert time.monotonic() - start >= 0.25
+        assert b"boom" in unread.read(4096)
 
 
 @pytest.mark.parametrize("recovery", [["disarm"], ["free", "enter"]])

@@ -16,7 +16,8 @@ package = pathlib.Path(unhang.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert unhang.__version__ == importlib.metadata.version("unhang")
 assert not [each for each in importlib.metadata.requires("unhang") or [] if "extra" not in each]
-assert [str(path) for path in package.rglob("libunhang.*")] == [unhang.get_library()]
+library = pathlib.Path(unhang.get_library())
+assert sorted(package.rglob("libunhang*")) == [library.with_name("libunhang-run.so"), library]
 is_free_threaded = "t" in sys.abiflags
 extension = "_native" + (sysconfig.get_config_var("EXT_SUFFIX") if is_free_threaded else ".abi3.so")
 for path in ["py.typed", "_native.pyi", extension, "include/unhang.hpp"]:

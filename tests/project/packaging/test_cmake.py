@@ -60,8 +60,8 @@ def test_a_prebuilt_library_needs_no_cargo_and_a_wheels_prefix_no_link(tmp_path)
     prebuilt = f"-DUNHANG_PREBUILT_LIBRARY={prefix() / 'lib' / 'libunhang.so'}"
     cmake(tmp_path, tmp_path / "build", prebuilt, "-DSKBUILD=2", "-DUNHANG_CARGO=false")
     run_ok(["cmake", "--install", tmp_path / "build", "--prefix", tmp_path / "wheel"])
-    [library] = (tmp_path / "wheel").rglob("libunhang.*")
-    assert (library.name, library.is_symlink()) == ("libunhang.so.0", False)
+    libraries = {it.name: it.is_symlink() for it in (tmp_path / "wheel").rglob("libunhang*")}
+    assert libraries == {"libunhang.so.0": False, "libunhang-run.so": False}
     flags = pkg_config("--cflags", "--libs", under=tmp_path / "wheel")
     run_ok([CC, C_EXAMPLE / "count_lines.c", *flags, "-o", tmp_path / "count_lines"])
     check_counts_lines(tmp_path / "count_lines", tmp_path)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mpi_support import ENV, find_mpi
+from mpi_support import ENV, HYDRA_SHELL, find_mpi
 from support import clean_env, descendants, run_ok
 
 TRAINERS = Path(__file__).with_name("engines")
@@ -76,8 +76,7 @@ class Mpi:
     def start(self, folder, size, arguments, **env):
         flags = {
             "openmpi": ["--oversubscribe", "--bind-to", "none"],
-            # As docs/launchers.md advises, or Hydra kills the other ranks before they can speak.
-            "mpich": ["-disable-auto-cleanup", "sh", "-c", 'trap : USR1; "$@"', "sh"],
+            "mpich": HYDRA_SHELL,
         }
         words = [self.mpi.launcher, "-n", size, *flags[self.name]]
         words += [sys.executable, "-m", "unhang", "run", self.program, *arguments]
