@@ -203,6 +203,11 @@ impl Replica {
         self.cause.as_ref()
     }
 
+    /// Whether the job has failed, or a rank has finished.
+    pub fn is_ending(&self) -> bool {
+        self.cause.is_some() || !self.finished.is_empty()
+    }
+
     /// The death behind the cause, if there is one.
     pub fn obituary(&self) -> Option<&Obituary> {
         self.obituary

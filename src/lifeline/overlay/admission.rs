@@ -39,9 +39,8 @@ impl Callee<'_> {
                 .then(|| two_claims(card))
         };
         // A job that is ending says nothing: the caller is of the next run, and will find its own cards.
-        let is_ending = own.cause().is_some() || !own.finished().is_empty();
         match (conflict, caller.purpose) {
-            (Some(why), Purpose::Attach) if !is_ending => Admission::Refuse(why),
+            (Some(why), Purpose::Attach) if !own.is_ending() => Admission::Refuse(why),
             (Some(_), _) => Admission::Busy,
             (None, Purpose::Attach) if card.rank < me.rank => Admission::Busy,
             (None, _) if self.neighbours >= NEIGHBOUR_LIMIT => Admission::Busy,

@@ -214,7 +214,7 @@ fn a_notice_goes_round_any_stopped_ranks_and_the_detours_end_when_they_go_on() {
         fail(&mut simulation, culprit);
         let taken = time_to_hear(&mut simulation, &live, culprit);
         // Calls come in slower waves when none is answered.
-        let limit = if 4 * live.len() < size { 2 } else { 1 } * SECOND;
+        let limit = if 4 * live.len() < size { 1500 } else { 1000 } * MS;
         assert!(taken < limit, "{live} of {size} took {taken:?}");
         assert_falls_silent(&mut simulation);
         (0..size).for_each(|id| simulation.set_stopped(id, false));
@@ -458,6 +458,31 @@ fn nothing_of_an_older_run_reaches_a_new_one_in_any_guard() {
                 );
             }
             new.clone().for_each(|id| simulation.finish(id));
+        }
+    });
+}
+
+/// A rank that waited long for the others looks for its twin once more, seconds after they came.
+#[test]
+fn a_run_that_has_failed_or_is_established_takes_no_newcomer_for_its_twin() {
+    for_seeds(20, |seed, random| {
+        let (mut simulation, size) = (Simulation::new(seed), random.u32(2..6));
+        let old = simulation.spawn(size);
+        (1..size).for_each(|id| simulation.enter(id));
+        simulation.run_for(random.u32(50..9000) * MS);
+        simulation.enter(0);
+        let is_whole = |all: &Simulation, id| all.replicas(id).own().joined().covers(size);
+        simulation.run_until(5 * SECOND, |all| old.clone().all(|id| is_whole(all, id)));
+        let has_failed = random.bool();
+        if has_failed {
+            fail(&mut simulation, random.u32(..size));
+        }
+        simulation.run_for(if has_failed { 20 } else { 1100 } * MS);
+        let new = simulation.spawn(size);
+        new.clone().for_each(|id| simulation.enter(id));
+        simulation.run_for(10 * SECOND);
+        for id in old.chain(new.filter(|_| has_failed)) {
+            assert_eq!(simulation.replicas(id).own().conflict(), None);
         }
     });
 }
