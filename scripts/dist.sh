@@ -11,14 +11,14 @@ root=$PWD work=$PWD/build/dist arch=$(uname -m)
 tools=$work/tools/bin
 
 mkdir -p "$work"
-[[ -x $tools/python ]] || "${PYTHON:-python3}" -m venv "$work/tools"
+[[ -x $tools/python ]] || "${PYTHON:-python3}" -m venv --clear "$work/tools"
 "$tools/pip" install --quiet auditwheel build patchelf pytest pytest-timeout
 
 scripts/environment.sh 3.14t
 free_threaded=
 if [[ -x build/env/pythons/3.14t ]]; then
   free_threaded=$work/free-threaded/bin/python
-  [[ -x $free_threaded ]] || "$(realpath build/env/pythons/3.14t)" -m venv "$work/free-threaded"
+  [[ -x $free_threaded ]] || "$(realpath build/env/pythons/3.14t)" -m venv --clear "$work/free-threaded"
   "$free_threaded" -m pip install --quiet build
 else
   echo "dist.sh: no wheel for Python 3.14t; put python3.14t or micromamba on PATH" >&2
