@@ -79,6 +79,11 @@ pub fn never_restarts_a_rank(world_size: u32) -> bool {
     })
 }
 
+/// After an `MPI_Abort`, Hydra drops what is still in the ranks' pipes.
+pub fn drops_unread_output() -> bool {
+    is_set("PMI_RANK")
+}
+
 /// Looks out for the launcher's end.
 pub struct Watch {
     pid: u32,
@@ -125,9 +130,14 @@ impl Watch {
         self.looked = Instant::now();
         // A healthy job opens no file for this, as each has a low number for a moment.
         let executable = processes::executable(self.pid);
-        let looks_the_same =
-            executable == self.executable && executable != Err(ErrorKind::NotFound);
-        !looks_the_same && processes::has_ended(self.pid, self.birth)
+        if executable == self.executable && executable != Err(ErrorKind::NotFound) {
+            return false;
+        }
+        let has_ended = processes::has_ended(self.pid, self.birth);
+        if !has_ended {
+            self.executable = executable;
+        }
+        has_ended
     }
 
     /// Such as "process 7 (mpirun)".

@@ -38,20 +38,15 @@ pub fn write(fd: RawFd, mut bytes: &[u8], deadline: Deadline) -> io::Result<()> 
     Ok(())
 }
 
-/// Waits until the reader of a pipe has taken all that is in it. No event tells of that.
-pub fn wait_until_read(fd: RawFd, deadline: Deadline) {
-    let has_unread = || {
-        let (mut found, mut count) = (MaybeUninit::<libc::stat>::uninit(), 0 as libc::c_int);
-        // SAFETY: both calls check the number, and fill their argument if they succeed.
-        unsafe {
-            libc::fstat(fd, found.as_mut_ptr()) == 0
-                && found.assume_init().st_mode & libc::S_IFMT == libc::S_IFIFO
-                && libc::ioctl(fd, libc::FIONREAD, &raw mut count) == 0
-                && count > 0
-        }
-    };
-    while has_unread() && !deadline.has_passed() {
-        std::thread::sleep(Duration::from_millis(1));
+/// Whether `fd` is a pipe whose reader has yet to take something.
+pub fn has_unread(fd: RawFd) -> bool {
+    let (mut found, mut count) = (MaybeUninit::<libc::stat>::uninit(), 0 as libc::c_int);
+    // SAFETY: both calls check the number, and fill their argument if they succeed.
+    unsafe {
+        libc::fstat(fd, found.as_mut_ptr()) == 0
+            && found.assume_init().st_mode & libc::S_IFMT == libc::S_IFIFO
+            && libc::ioctl(fd, libc::FIONREAD, &raw mut count) == 0
+            && count > 0
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::cell::OnceCell;
 use std::ffi::{CStr, c_int, c_void};
-use std::os::unix::fs::MetadataExt;
 
 use super::thread_sanitizer;
 
@@ -29,13 +28,6 @@ pub fn host_name() -> String {
             }
         })
         .collect()
-}
-
-/// Equal for exactly those processes that share a loopback interface. Host names are not.
-pub fn network_identity() -> Option<String> {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let namespace = std::fs::metadata("/proc/thread-self/ns/net").ok()?;
-    Some(format!("{}/{}", boot.trim(), namespace.ino()))
 }
 
 pub fn user_id() -> u32 {

@@ -39,7 +39,9 @@ impl Identity {
 
     /// Async-signal-safe.
     fn still_holds(self) -> bool {
-        Self::of(self.fd) == Some(self)
+        // A file that NFS calls stale is still open.
+        let is_open = || io::Error::last_os_error().raw_os_error() != Some(libc::EBADF);
+        Self::of(self.fd).map_or_else(is_open, |found| found == self)
     }
 
     pub fn number_if_it_holds(self) -> Option<RawFd> {

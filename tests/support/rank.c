@@ -119,8 +119,7 @@ static unhang_status enter(long context) {
       .on_failure = getenv("HOOK_save") ? save : NULL,
       .print_stacks = print_stacks,
       .probe = probe,
-      .flags = (getenv("SAVE_WHEN_STUCK") ? UNHANG_GUARD_SAVE_WHEN_STUCK : 0) |
-               (getenv("ABORT_ENDS_JOB") ? UNHANG_GUARD_ABORT_ENDS_JOB : 0),
+      .flags = getenv("SAVE_WHEN_STUCK") ? UNHANG_GUARD_SAVE_WHEN_STUCK : 0,
       .hooks = more,
       .hook_count = 2,
       .context = (void*)context};

@@ -84,6 +84,11 @@ impl Executor {
         !backlog.is_running && backlog.tasks.is_empty()
     }
 
+    /// Whether a task has yet to start.
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.lock().tasks.is_empty()
+    }
+
     /// Waits for the tasks, and then for their thread to be gone.
     pub fn drain(&self, deadline: Deadline) {
         let mut backlog = self.backlog.wait(deadline, |backlog| !backlog.is_running);

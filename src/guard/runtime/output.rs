@@ -52,9 +52,16 @@ impl Output {
 
     /// Counts what was said as unwritten until the launcher has read it.
     pub fn hand_to_launcher(&self) {
-        let deadline = Deadline::after(READ_PATIENCE);
-        self.printer
-            .push(move || output::wait_until_read(output::STDERR, deadline));
+        let (deadline, printer) = (Deadline::after(READ_PATIENCE), self.printer.clone());
+        self.printer.push(move || {
+            // No event tells of an empty pipe. Later words must not wait, as the end may be near.
+            while output::has_unread(output::STDERR)
+                && !deadline.has_passed()
+                && !printer.has_backlog()
+            {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        });
     }
 
     pub fn write(&self, path: PathBuf, contents: Value) {

@@ -58,6 +58,7 @@ pub struct State {
     /// Whether SIGTERM and SIGINT are held.
     held: [bool; 2],
     is_exiting: bool,
+    launcher_drops_output: bool,
 }
 
 /// It outlasts a guard, so its end is told once. Only the first guard can be sure to find it.
@@ -96,6 +97,7 @@ impl State {
             scope: None,
             held: [false; 2],
             is_exiting: false,
+            launcher_drops_output: launcher::drops_unread_output(),
         })
     }
 
@@ -440,8 +442,7 @@ impl State {
 
     pub fn say(&self, message: &str) {
         self.output.say(self.scope.as_deref(), message);
-        // After an abort, Hydra drops what is still in the ranks' pipes.
-        if self.policy.limits().abort_ends_job {
+        if self.launcher_drops_output {
             self.output.hand_to_launcher();
         }
     }

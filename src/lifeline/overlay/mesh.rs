@@ -56,8 +56,6 @@ pub struct Mesh {
     detector: Detector,
     wills: Wills,
     whole_since: Option<Instant>,
-    /// Others that have published this same rank.
-    twins: Vec<Card>,
     /// Whether the neighbours are due new cards, and the parents a new subtree.
     has_new_cards: bool,
     has_new_subtree: bool,
@@ -103,7 +101,6 @@ impl Mesh {
             detector: Detector::new(options.unreachable),
             wills: Wills::default(),
             whole_since: None,
-            twins: Vec::new(),
             has_new_cards: false,
             has_new_subtree: false,
             is_rejoining: false,
@@ -134,7 +131,9 @@ impl Mesh {
                 self.uplink.hurry();
             }
         } else if !card.is(&self.me) {
-            self.twins.push(card);
+            // If whoever published this same rank is alive, it refuses, and says why.
+            self.dialer
+                .call(&*self.transport, &self.me, &card, Purpose::Attach, true);
         }
     }
 
@@ -312,11 +311,6 @@ impl Mesh {
         is_new
     }
 
-    fn is_established(&self, now: Instant) -> bool {
-        self.whole_since
-            .is_some_and(|since| now - since >= ESTABLISHED)
-    }
-
     fn admit_callers(&mut self, poll: &Poll, now: Instant, replicas: &mut Replicas) {
         let callee = Callee {
             me: &self.me,
@@ -347,7 +341,10 @@ impl Mesh {
                     }
                     self.add((link, *card, purpose), false, now);
                 }
-                Err(_) if self.is_established(now) => {}
+                Err(_)
+                    if self
+                        .whole_since
+                        .is_some_and(|since| now - since >= ESTABLISHED) => {}
                 Err(why) => replicas.own_mut().post(Fact::Conflict(why)),
             }
         }
@@ -508,8 +505,6 @@ impl Mesh {
     }
 
     fn call_out(&mut self, now: Instant, replicas: &Replicas) -> Vec<u32> {
-        // Later on, the same rank's card is that of the next run.
-        let minds_twins = !self.is_established(now) && !replicas.own().is_ending();
         let mut turn = Turn {
             now,
             me: &self.me,
@@ -522,10 +517,6 @@ impl Mesh {
             dialer: &mut self.dialer,
             wanted: Vec::new(),
         };
-        // One that is alive refuses, and says why.
-        for twin in self.twins.drain(..).filter(|_| minds_twins) {
-            turn.call(&twin, Purpose::Attach, true);
-        }
         self.uplink.advance(&mut turn);
         self.detours.advance(&mut turn);
         self.bridges.advance(&mut turn);

@@ -88,9 +88,11 @@ impl Uplink {
             turn.call(card, Purpose::Witness, false);
         }
         if self.next_twin_check.is_some_and(|at| now >= at) {
-            turn.wanted.push(me.rank);
-            let is_whole = turn.replica.joined().covers(me.world_size);
-            self.next_twin_check = (!is_whole).then(|| now + retry_pause(now - self.opened) * 8);
+            // Later on, another card of this rank may be the next run's.
+            let is_joining =
+                !turn.replica.joined().covers(me.world_size) && !turn.replica.is_ending();
+            turn.wanted.extend(is_joining.then_some(me.rank));
+            self.next_twin_check = is_joining.then(|| now + retry_pause(now - self.opened) * 8);
         }
     }
 

@@ -462,7 +462,7 @@ fn nothing_of_an_older_run_reaches_a_new_one_in_any_guard() {
     });
 }
 
-/// A rank that waited long for the others looks for its twin once more, seconds after they came.
+/// A rank that waits long for the others looks for its twin at intervals of seconds.
 #[test]
 fn a_run_that_has_failed_or_is_established_takes_no_newcomer_for_its_twin() {
     for_seeds(20, |seed, random| {

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, TcpKeepalive, Type};
@@ -16,6 +17,13 @@ use crate::os::unshared::Unshared;
 use crate::os::{process, tcp};
 
 pub struct Tcp;
+
+/// Equal for exactly those processes that share a loopback interface. Host names are not.
+fn network_identity() -> Option<String> {
+    let boot = crate::file::read_text("/proc/sys/kernel/random/boot_id").ok()?;
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").ok()?;
+    Some(format!("{}/{}", boot.trim(), namespace.ino()))
+}
 
 impl Transport for Tcp {
     fn now(&self) -> Instant {
@@ -34,7 +42,7 @@ impl Transport for Tcp {
                 place: bound.place,
             }),
             host: process::host_name(),
-            network: process::network_identity().filter(|_| bound.is_on_loopback),
+            network: network_identity().filter(|_| bound.is_on_loopback),
             port: bound.place.port(),
             addresses: bound.addresses,
         })

@@ -107,8 +107,8 @@ def test_no_write_can_delay_the_deadline(cluster, tmp_path):
     os.close(writer)
 
 
-def test_an_abort_that_ends_the_job_waits_a_while_for_the_launcher_to_read_the_cause(cluster):
-    rank = cluster.start(stderr=subprocess.PIPE, ABORT_ENDS_JOB=1)
+def test_under_hydra_an_abort_waits_a_while_for_the_cause_to_be_read(cluster):
+    rank = cluster.start(stderr=subprocess.PIPE, PMI_RANK=0, PMI_SIZE=1)
     with rank.process.stderr as unread:
         rank.do("enter")
         start = time.monotonic()
