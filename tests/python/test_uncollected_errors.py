@@ -163,3 +163,20 @@ def test_it_is_printed_once_when_no_exit_handler_runs(is_run, ending, status, tm
     script.write_text(PRELUDE + ending)
     result = run([sys.executable, *(["-m", "unhang", "run"] if is_run else []), script])
     assert (result.returncode, result.stderr.count("nobody collected")) == (status, 1)
+
+
+def test_a_worker_that_first_runs_as_python_shuts_down_is_no_failure():
+    """Its thread inherits the lowest priority, on a core that the main thread keeps busy."""
+    script = """
+import ctypes, os, threading, unhang
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+def make():
+    os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(unhang.Pool(32)))
+maker = threading.Thread(target=make)
+maker.start()
+maker.join()
+"""
+    for _ in range(5):
+        result = run([sys.executable, "-c", script])
+        assert (result.returncode, result.stderr) == (0, "")

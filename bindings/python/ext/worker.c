@@ -17,7 +17,10 @@ static unhang_status start(size_t index, void* context) {
   // Ctrl-C is safe all the same: Python runs handlers on the main thread, and waits are sliced.
   pthread_sigmask(SIG_SETMASK, &hooks->creator_mask, NULL);
   unhang_py_visit visit;
-  if (!unhang_py_attach(hooks->has_gil) || !unhang_py_enter(&visit)) return unhang_py_too_late();
+  if (!unhang_py_attach(hooks->has_gil) || !unhang_py_enter(&visit)) {
+    unhang_py_too_late();
+    return UNHANG_CANCELLED;  // A thread that first runs during the exit is no failure.
+  }
   PyObject* result = PyObject_CallMethod(hooks->setup, "start", "n", (Py_ssize_t)index);
   // The library gets the message alone: it would hide the exception from the collector.
   PyObject* message = result && result != Py_None ? unhang_py_utf8(result) : NULL;
