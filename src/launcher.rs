@@ -98,6 +98,9 @@ impl Watch {
     pub fn new() -> Option<Self> {
         let marks = KINDS.iter().map(|kind| kind.mark).chain(OTHER_MARKS);
         let mut marks = Vec::from_iter(marks.filter(|mark| is_set(mark)));
+        if marks.is_empty() {
+            return None;
+        }
         // One that the script has set itself says nothing of who started it.
         let given = processes::variables(std::process::id()).unwrap_or_default();
         if innermost().is_some_and(|kind| given.contains(kind.mark)) {
@@ -105,12 +108,14 @@ impl Watch {
         }
         let mut ancestors = processes::lineage(std::process::id()).skip(1);
         let pid = loop {
-            let count = Some(marks.len()).filter(|&count| count > 0)?;
-            let pid = ancestors.next()?;
+            let (pid, count) = (ancestors.next()?, marks.len());
             let its = processes::variables(pid).unwrap_or_default();
             marks.retain(|&mark| its.contains(mark));
             if marks.len() < count && !is_shell(pid) {
                 break pid;
+            }
+            if marks.is_empty() {
+                return None;
             }
         };
         Some(Self {
