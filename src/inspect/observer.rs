@@ -22,6 +22,9 @@ use crate::os::interrupt;
 const TRIES: usize = 4;
 /// How long a running thread is given to get a core, and so to take a signal or fall asleep.
 const TURN: Duration = Duration::from_millis(200);
+/// A thread that has had its core after this many pauses, and was never asleep, is not polling.
+const CHANCES_TO_SLEEP: u32 = 8;
+const PAUSE: Duration = Duration::from_micros(500);
 
 struct Observer<'a> {
     work: &'a Work,
@@ -58,6 +61,9 @@ pub fn observe(work: &Work, options: &Options, caller_frame: u64) {
     observer.each_thread(&Step::Threads, |observer, seen| observer.look(seen, None));
     if options.native != Native::None {
         observer.each_thread(&Step::Unwinding, Observer::unwind);
+        if options.native == Native::Sleeping {
+            observer.unwind_pollers();
+        }
         if options.symbols {
             observer.name_addresses();
         }
@@ -180,6 +186,33 @@ impl Observer<'_> {
                     self.work.findings().names.extend(names);
                 }
                 return;
+            }
+        }
+    }
+
+    /// A thread that polls is awake now and then, and for long if it has to wait for a core. So those
+    /// that have no frames at all are given a moment to fall asleep, all in one wait.
+    fn unwind_pollers(&mut self) {
+        let turn = Deadline::after(TURN);
+        let count = self.work.findings().threads.len();
+        let indices = 0..count.min(self.options.max_threads);
+        let mut chances = Vec::from_iter(indices.map(|index| (index, CHANCES_TO_SLEEP)));
+        loop {
+            chances.retain(|&(index, left)| {
+                let seen = &self.work.findings().threads[index];
+                left > 0 && seen.calls.is_empty() && seen.task.state != State::Exited
+            });
+            if chances.is_empty() || turn.has_passed() || !self.work.may(&Step::Unwinding) {
+                return;
+            }
+            std::thread::sleep(PAUSE);
+            for (index, left) in &mut chances {
+                let mut seen = self.work.findings().threads[*index].clone();
+                let waits_for_core = seen.task.state == State::Running && !seen.task.has_run();
+                *left -= u32::from(!waits_for_core);
+                self.look(&mut seen, None);
+                self.unwind(&mut seen);
+                self.work.findings().threads[*index] = seen;
             }
         }
     }

@@ -110,6 +110,16 @@ def test_cpp_threads_have_their_functions_and_lines(build, folder):
     assert not any("Work::run" in it for it in functions(seen["asker"]))
 
 
+def test_a_thread_that_polls_is_waited_for(folder):
+    is_there = lambda it: at("shop::poll_for_file", "poll_for_file") in places(it["poll"])
+    with program(trainer(), "poll", cwd=folder) as subject:
+        subject.once(is_there)
+        missed = [it for _ in range(100) if not is_there(it := subject.snapshot())]
+    # The wait is bounded, so a busy machine may cost a few. One look alone misses one in six.
+    assert len(missed) <= 5
+    assert all(it["poll"]["stack"]["frames"] == [] for it in missed)
+
+
 @pytest.mark.parametrize("level", ["0", "3"])
 def test_rust(level, tmp_path):
     flags = ["-g", f"-Copt-level={level}", "--edition=2021"]

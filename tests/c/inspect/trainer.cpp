@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <ctime>
 #include <mutex>
 #include <thread>
 
@@ -54,6 +55,16 @@ KEPT void compute() {
   while (sink != -7) sink = 3;  // compute
 }
 
+// It is awake for a sixth of the time.
+KEPT void poll_for_file() {
+  for (timespec start, now;;) {
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    do clock_gettime(CLOCK_MONOTONIC, &now);
+    while (now.tv_sec == start.tv_sec && now.tv_nsec - start.tv_nsec < 2'000'000);
+    sink = usleep(10'000);  // poll_for_file
+  }
+}
+
 KEPT void handler(int) { sink = poll(nullptr, 0, -1); }
 
 KEPT void work(char way) {
@@ -76,6 +87,9 @@ KEPT void work(char way) {
       break;
     case 'c':
       compute();
+      break;
+    case 'p':
+      poll_for_file();
       break;
     case 'h':
       raise(SIGUSR1);
