@@ -3,7 +3,7 @@
 //! No thread is stopped. One whose CPU clock stood still while it was read has not moved, so all
 //! that was read of it belongs together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::elf::{Bytes, Module, Modules};
@@ -33,6 +33,8 @@ struct Observer<'a> {
     python: Option<Python>,
     states: BTreeMap<u32, Vec<ThreadState>>,
     unwinder: Unwinder<'a>,
+    /// The addresses whose names have been looked up.
+    named: BTreeSet<u64>,
     /// The caller's frames below this address are the snapshot's own.
     caller_frame: u64,
 }
@@ -55,22 +57,23 @@ pub fn observe(work: &Work, options: &Options, caller_frame: u64) {
         python: None,
         states: BTreeMap::new(),
         unwinder: Unwinder::new(&modules),
+        named: BTreeSet::new(),
         caller_frame,
     };
     observer.find_python();
     observer.each_thread(&Step::Threads, |observer, seen| observer.look(seen, None));
     if options.native != Native::None {
         observer.each_thread(&Step::Unwinding, Observer::unwind);
-        if options.native == Native::Sleeping {
-            observer.unwind_pollers();
-        }
-        if options.symbols {
-            observer.name_addresses();
-        }
+        observer.name_addresses();
+    }
+    // Last, as a thread that spins is waited for in vain.
+    if options.native == Native::Sleeping {
+        observer.unwind_pollers();
+        observer.name_addresses();
     }
 }
 
-impl Observer<'_> {
+impl<'a> Observer<'a> {
     fn find_python(&mut self) {
         let Some((version, python)) = Python::find(self.modules) else {
             return;
@@ -191,37 +194,39 @@ impl Observer<'_> {
     }
 
     /// A thread that polls is awake now and then, and for long if it has to wait for a core. So those
-    /// that have no frames at all are given a moment to fall asleep, all in one wait.
+    /// that have no frames at all get a moment to fall asleep, all in one wait.
     fn unwind_pollers(&mut self) {
-        let turn = Deadline::after(TURN);
-        let count = self.work.findings().threads.len();
-        let indices = 0..count.min(self.options.max_threads);
-        let mut chances = Vec::from_iter(indices.map(|index| (index, CHANCES_TO_SLEEP)));
-        loop {
-            chances.retain(|&(index, left)| {
-                let seen = &self.work.findings().threads[index];
-                left > 0 && seen.calls.is_empty() && seen.task.state != State::Exited
-            });
-            if chances.is_empty() || turn.has_passed() || !self.work.may(&Step::Unwinding) {
-                return;
-            }
+        let (work, turn) = (self.work, Deadline::after(TURN).min(self.work.deadline));
+        let has_no_frames = |&index: &usize| {
+            let seen = &work.findings().threads[index];
+            seen.calls.is_empty() && seen.task.state != State::Exited
+        };
+        let count = work.findings().threads.len().min(self.options.max_threads);
+        let awake = (0..count).filter(has_no_frames);
+        let mut chances = Vec::from_iter(awake.map(|index| (index, CHANCES_TO_SLEEP)));
+        while !chances.is_empty() {
             std::thread::sleep(PAUSE);
-            for (index, left) in &mut chances {
-                let mut seen = self.work.findings().threads[*index].clone();
+            chances.retain_mut(|(index, left)| {
+                if turn.has_passed() || !work.may(&Step::Unwinding) {
+                    return false;
+                }
+                let mut seen = work.findings().threads[*index].clone();
                 let waits_for_core = seen.task.state == State::Running && !seen.task.has_run();
                 *left -= u32::from(!waits_for_core);
                 self.look(&mut seen, None);
                 self.unwind(&mut seen);
-                self.work.findings().threads[*index] = seen;
-            }
+                work.findings().threads[*index] = seen;
+                *left > 0 && has_no_frames(index)
+            });
         }
     }
 
-    /// The threads' native addresses in each module, the user's modules first.
-    fn by_module(&self, threads: &[Seen]) -> Vec<(&Module, Vec<u64>)> {
+    /// The threads' addresses that are yet to be named in each module, the user's modules first.
+    fn by_module(&self, threads: &[Seen]) -> Vec<(&'a Module, Vec<u64>)> {
         let mut modules = BTreeMap::new();
         for call in threads.iter().flat_map(|it| &it.calls) {
             if let Call::Native(address) = *call
+                && !self.named.contains(&address)
                 && let Some(module) = self.modules.at(address)
             {
                 let entry = modules.entry(module.start());
@@ -233,20 +238,32 @@ impl Observer<'_> {
         modules
     }
 
-    fn name_addresses(&self) {
-        let work = self.work;
+    /// The user's lines come before any library's file.
+    fn name_addresses(&mut self) {
+        if !self.options.symbols {
+            return;
+        }
+        let (work, mut exported) = (self.work, Vec::new());
         let modules = self.by_module(&work.findings().threads);
-        let publish = |names: &native::Names| work.findings().names.extend(names.clone());
-        let step_of = |module: &Module| Step::File(module.path.clone());
-        let (mut exported, mut files) = (Vec::new(), Vec::new());
         for (module, addresses) in modules {
             if work.may(&Step::Unwinding) {
                 let names = native::from_exports(module, &addresses, true);
-                publish(&names);
+                work.findings().names.extend(names.clone());
                 // The vDSO has no file.
                 exported.extend(module.path.is_absolute().then_some((module, names)));
             }
+            self.named.extend(addresses);
         }
+        let is_library = |(module, _): &(&Module, _)| library::has_module(&module.path);
+        let (libraries, own) = exported.into_iter().partition(is_library);
+        self.name_from_files(own);
+        self.name_from_files(libraries);
+    }
+
+    fn name_from_files(&self, exported: Vec<(&Module, native::Names)>) {
+        let (work, mut files) = (self.work, Vec::new());
+        let publish = |names: &native::Names| work.findings().names.extend(names.clone());
+        let step_of = |module: &Module| Step::File(module.path.clone());
         for (module, mut names) in exported {
             if work.may(&step_of(module)) {
                 let file = native::with_symbols(module, &mut names, work.deadline);

@@ -17,8 +17,13 @@ pub fn thread_objects(layout: &Layout, interpreter: u64) -> Option<BTreeMap<u64,
     let item = |dict, key| objects::find(layout, &objects::entries(layout, dict)?, key);
     let threading = item(word(interpreter, layout.interpreter_modules)?, "threading")?;
     let active = item(field(layout, threading, MODULE_DICT)?, "_active")?;
-    let entries = objects::entries(layout, active)?.into_iter();
-    entries.map(|it| Some((it.hash?, it.value))).collect()
+    let read = || -> Option<BTreeMap<_, _>> {
+        let entries = objects::entries(layout, active)?.into_iter();
+        entries.map(|it| Some((it.hash?, it.value))).collect()
+    };
+    // A thread that starts meanwhile may move the table.
+    let twice = || read().filter(|first| read().as_ref() == Some(first));
+    (0..4).find_map(|_| twice()).or_else(read)
 }
 
 pub fn name_of(layout: &Layout, thread: u64) -> Option<String> {
