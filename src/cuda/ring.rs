@@ -128,6 +128,7 @@ impl Ring {
             self.warn_if_starved();
             let is_ready = || self.is(|state| state.end.is_some() || !state.queue.is_empty());
             if !self.batch_queued.sleep(next_look, is_ready) && deadline.has_passed() {
+                self.warn_if_starved();
                 return Err(TIMEOUT);
             }
         }
