@@ -13,9 +13,9 @@
 
 #include "guard.h"
 
-// On the way out the core allows 200 ms in all.
+// On the way out the core allows 200 ms in all, by default.
 enum { EXIT_PATIENCE_MS = 60, REPORT_PATIENCE_MS = 1000, PRINT_PATIENCE_MS = 5000 };
-enum { WAITING, PRINTING, PRINTED, GIVEN_UP };
+enum { STARTING, WAITING, PRINTING, PRINTED, GIVEN_UP };
 
 typedef struct {
   atomic_int state;
@@ -45,6 +45,7 @@ static bool claim(stack_request* request, int state) {
 static void* print_with_gil(void* argument) {
   stack_request* request = argument;
   unhang_py_visit visit;
+  atomic_store(&request->state, WAITING);
   if (unhang_py_enter(&visit)) {
     if (claim(request, PRINTING)) {
       Py_XDECREF(PyObject_CallMethod(request->hooks, "stacks", NULL));
@@ -65,13 +66,15 @@ static void wait_while(stack_request* request, int state, int64_t patience_ms) {
 static bool try_with_gil(PyObject* hooks, int64_t patience_ms) {
   stack_request* request = malloc(sizeof *request);
   if (!request) return false;
-  *request = (stack_request){.state = WAITING, .owners = 2, .hooks = hooks};
+  *request = (stack_request){.state = STARTING, .owners = 2, .hooks = hooks};
   pthread_t helper;
   if (pthread_create(&helper, NULL, print_with_gil, request) != 0) {
     free(request);
     return false;
   }
   pthread_detach(helper);
+  // A helper that waits for a core says nothing about the GIL.
+  while (atomic_load(&request->state) == STARTING) usleep(1000);
   wait_while(request, WAITING, patience_ms);
   bool printed = !claim(request, GIVEN_UP);
   wait_while(request, PRINTING, PRINT_PATIENCE_MS);
