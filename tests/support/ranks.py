@@ -208,6 +208,11 @@ def wait_for_words(ranks, words):
     wait_until(lambda: all(words in rank.errors for rank in ranks), f"the words {words!r}")
 
 
+def wait_for_hold(ranks):
+    """Until each knows of a section, which shows in that it holds SIGTERM."""
+    wait_until(lambda: all(rank.catches(signal.SIGTERM) for rank in ranks), "the hold")
+
+
 def assert_ends_well(ranks, *, quietly=True):
     tell(ranks, "finish", "free", "exit 0")
     for rank in ranks:

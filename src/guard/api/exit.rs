@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
-use super::leaving::{self, BRIEFLY};
+use super::leaving;
 use crate::guard::config::Failure;
 use crate::guard::report::cause::EXIT_FAILED;
 use crate::guard::runtime::{Runtime, TASK_PATIENCE, active};
@@ -98,7 +98,7 @@ fn leave(runtime: &Arc<Runtime>, status: i32) -> i32 {
         return status;
     }
     leaving::unwind_all(runtime);
-    runtime.withdraw_card(BRIEFLY);
+    runtime.withdraw_card();
     // 1 is what an uncaught error gives. A status that the program chose outside the guard stays.
     match status == EXIT_FAILED || (status == 0 && was_open) {
         true => runtime.read().policy().exit_status(),

@@ -12,7 +12,7 @@ use crate::os::{process, thread};
 use crate::status::workers;
 use crate::{Deadline, Error, Result};
 
-pub const BRIEFLY: Duration = Duration::from_millis(100);
+const BRIEFLY: Duration = Duration::from_millis(100);
 
 /// The job's failure as an error, from which a binding can get the cause again.
 pub fn error_of(outcome: Outcome) -> Error {

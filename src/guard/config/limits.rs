@@ -8,6 +8,7 @@ use crate::{Error, Result, env};
 
 const FIRST_LOOK: Duration = Duration::from_secs(5);
 const EARLIEST_LOOK: Duration = Duration::from_millis(500);
+const LAST_OUTPUT: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -76,6 +77,11 @@ impl Default for Limits {
 }
 
 impl Limits {
+    /// How long the last message, the flush and the stacks get before the process ends without them.
+    pub fn last_output(&self) -> Duration {
+        self.last_words.max(LAST_OUTPUT)
+    }
+
     /// Each limit with its variable, and what `options` gives for it.
     fn each(&mut self, options: &Options) -> [(&mut Duration, &'static str, Option<Duration>); 14] {
         [

@@ -262,6 +262,7 @@ impl Machine {
                     failing.here.end,
                     failing.elsewhere.end,
                     failing.chance_end(limits),
+                    failing.grace_end(limits),
                     failing.deadline(limits),
                 ];
                 [&waits[..], &ends].concat()
@@ -364,7 +365,7 @@ impl Failing {
         if self.is_free && self.trainer == Trainer::Unwound && std::mem::take(&mut self.may_abort) {
             outputs.push(Output::Abort);
         }
-        let is_oblivious = self.noticed.is_none() && self.chance_end(limits) <= Deadline::At(now);
+        let is_oblivious = self.noticed.is_none() && self.grace_end(limits) <= Deadline::At(now);
         let end = if is_oblivious && self.is_free && limits.may_exit {
             Some(Output::GraceOver)
         } else {
@@ -411,6 +412,16 @@ impl Failing {
                 .plus(limits.deadline),
             (None, Some(settled)) => Deadline::At(settled).max(self.here.end).plus(limits.grace),
             (None, None) => Deadline::Never,
+        }
+    }
+
+    /// When a trainer that has not noticed is ended. A held abort gets its head start again, as a
+    /// launcher that sees an exit first kills the other ranks, and gives that as the job's status.
+    fn grace_end(&self, limits: &Limits) -> Deadline {
+        let after_holds = self.elsewhere.end.plus(limits.grace.min(limits.deadline));
+        match limits.abort_ends_job {
+            true => self.chance_end(limits).max(after_holds),
+            false => self.chance_end(limits),
         }
     }
 

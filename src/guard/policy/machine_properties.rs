@@ -20,6 +20,7 @@ fn limits(random: &mut Rng) -> Limits {
         deadline: span(random),
         notice: span(random),
         may_exit: random.u8(..4) > 0,
+        abort_ends_job: random.bool(),
         ..Limits::default()
     }
 }

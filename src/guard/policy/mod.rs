@@ -27,4 +27,4 @@ mod uneven;
 pub use messages::{Action, Diagnosis, Event, Readings};
 pub use preemption::Ruling;
 pub use sections::{Needs, OpenSection};
-pub use state::{History, LAST_WORDS, Outcome, Policy};
+pub use state::{History, Outcome, Policy};

@@ -283,6 +283,25 @@ fn the_others_end_after_their_grace_and_the_failed_rank_at_its_deadline() {
 }
 
 #[test]
+fn an_abort_that_was_held_still_comes_before_a_stuck_ranks_exit() {
+    let (mut job, mut limits) = (Cluster::new(3), Limits::default());
+    limits.abort_ends_job = true;
+    (0..3).for_each(|rank| job.send(rank, Event::Configure(limits)));
+    job.protect(0, 1, 60, Needs::Nothing);
+    job.run(0.1);
+    job.raise(2, "boom");
+    job.send(2, Event::Unwound);
+    job.run(5.0);
+    assert!(!job.ranks[2].policy.may_abort());
+    job.send(0, Event::CloseSection(1));
+    job.run(0.9);
+    assert!(job.ranks[2].policy.may_abort());
+    assert_eq!(job.statuses(), [None; 3]);
+    job.run(0.4);
+    assert_eq!(job.statuses(), [Some(1), Some(1), None]);
+}
+
+#[test]
 fn a_closed_connection_waits_for_the_error_behind_it_but_not_for_ever() {
     for (delay, cause) in [(1.5, (CauseKind::Error, 1)), (2.5, (CauseKind::Engine, 0))] {
         let mut job = Cluster::new(2);

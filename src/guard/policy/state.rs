@@ -24,9 +24,6 @@ use crate::lifeline::{
 };
 use crate::rank::Rank;
 
-/// How long the last message, the flush and the stacks get before the process ends without them.
-pub const LAST_WORDS: Duration = Duration::from_millis(200);
-
 /// How long after the failure the engine's diagnostics hold the exit.
 const DUMP_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -196,9 +193,11 @@ impl Policy {
         } = &self.parts;
         let is_on = !self.is_over();
         Controls {
-            exit_at: exit_at
-                .filter(|_| is_on)
-                .unwrap_or(machine.exit_by(&self.limits).plus(LAST_WORDS)),
+            exit_at: exit_at.filter(|_| is_on).unwrap_or(
+                machine
+                    .exit_by(&self.limits)
+                    .plus(self.limits.last_output()),
+            ),
             exit_status: self.exit_status(),
             diverts_steps: is_on && (self.is_failing() || self.ruling() != Ruling::GoOn),
             holds_term: match self.is_failing() {
@@ -503,10 +502,7 @@ impl Parts {
                 .others()
                 .filter(|&(other, _)| other > generation)
         };
-        // After a failure only those that answer count, as a holder may have died along with its parent.
-        let peers = cause
-            .map_or(replica.joined(), |_| replica.heard())
-            .without(&RankSet::of(me));
+        let peers = self.possible_holders(context).without(&RankSet::of(me));
         let (peers, is_dying) = (self.deaths.keepers(peers, context), self.deaths.is_dying());
         let holds_ahead = later().filter_map(|(_, later)| later.longest_hold(later.joined()));
         let held_elsewhere = replica
@@ -543,6 +539,21 @@ impl Parts {
             has_save_to_make: context.readings.has_save_to_make && !is_dying,
             has_stuck_save: context.readings.has_stuck_save && !is_dying,
             spared_until: self.reprieve.until(),
+        }
+    }
+
+    /// A holder may have died along with its parent, so after a failure each has to answer in time.
+    fn possible_holders(&self, context: &Context) -> RankSet {
+        let replica = context.replica();
+        if replica.cause().is_none() {
+            return replica.joined().clone();
+        }
+        let since = self.machine.failing_since().unwrap_or(context.readings.now);
+        match context.has_passed(Deadline::At(since).plus(context.limits.notice)) {
+            true => replica.heard().clone(),
+            false => {
+                RankSet::from_iter([replica.heard(), &replica.joined().without(replica.gone())])
+            }
         }
     }
 
@@ -631,7 +642,7 @@ impl Parts {
                     context.say(format!("{}, and exits now with status {status}", late()));
                 }
                 context.actions.push(Action::PrepareExit { is_stuck });
-                self.exit_at = Some(context.after(LAST_WORDS));
+                self.exit_at = Some(context.after(limits.last_output()));
             }
         }
     }

@@ -7,12 +7,10 @@ use serde_json::Value;
 
 use super::executor::Executor;
 use super::member::{Flush, PrintStacks};
-use crate::guard::policy::LAST_WORDS;
 use crate::os::{output, process};
 use crate::{Deadline, file, text};
 
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
-const READ_PATIENCE: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Output {
@@ -51,8 +49,8 @@ impl Output {
     }
 
     /// Counts what was said as unwritten until the launcher has read it.
-    pub fn hand_to_launcher(&self) {
-        let (deadline, printer) = (Deadline::after(READ_PATIENCE), self.printer.clone());
+    pub fn hand_to_launcher(&self, patience: Duration) {
+        let (deadline, printer) = (Deadline::after(patience), self.printer.clone());
         self.printer.push(move || {
             // No event tells of an empty pipe. Later words must not wait, as the end may be near.
             while output::has_unread(output::STDERR)
@@ -76,18 +74,23 @@ impl Output {
         });
     }
 
-    pub fn print_stacks(&self, print_stacks: PrintStacks) {
+    pub fn print_stacks(&self, print_stacks: PrintStacks, patience: Duration) {
         if self.stack_printer.is_idle() {
             let printer = self.printer.clone();
             self.stack_printer.push(move || {
-                printer.drain(Deadline::after(LAST_WORDS));
+                printer.drain(Deadline::after(patience));
                 print_stacks(false);
             });
         }
     }
 
-    /// The last output of a process that is about to be ended.
-    pub fn close(&self, flush: Option<Flush>, print_stacks: Option<PrintStacks>) {
+    /// The last output of a process that is about to be ended, after `patience` at most.
+    pub fn close(
+        &self,
+        flush: Option<Flush>,
+        print_stacks: Option<PrintStacks>,
+        patience: Duration,
+    ) {
         self.printer
             .push(crate::registry::uncollected::print_uncollected);
         self.filer.push(move || {
@@ -98,7 +101,7 @@ impl Output {
         if let Some(print_stacks) = print_stacks {
             let filer = self.filer.clone();
             self.printer.push(move || {
-                filer.drain(Deadline::after(LAST_WORDS / 4));
+                filer.drain(Deadline::after(patience / 4));
                 print_stacks(true);
             });
         }

@@ -155,7 +155,8 @@ impl Runtime {
     }
 
     /// For a process that is exiting with its lifeline open.
-    pub fn withdraw_card(&self, patience: Duration) {
+    pub fn withdraw_card(&self) {
+        let patience = self.read().policy().limits().last_output();
         let executor = self.lock().withdraw();
         executor.drain(Deadline::after(patience));
     }

@@ -17,7 +17,7 @@ use super::steps::STEPS;
 use super::watchdog::Watchdog;
 use crate::diagnose::Life;
 use crate::guard::config::{self, HookKind, Settings};
-use crate::guard::policy::{Action, Event, History, LAST_WORDS, Policy, Readings};
+use crate::guard::policy::{Action, Event, History, Policy, Readings};
 use crate::guard::report::cause::EXIT_FAILED;
 use crate::guard::report::documents;
 use crate::lifeline::{Lifeline, NetworkOptions, Position, RankSet};
@@ -142,7 +142,7 @@ impl State {
         {
             // Before anything that allocates, as the failure may be a lack of memory.
             self.watchdog.set(
-                Deadline::after(LAST_WORDS).plus(limits.deadline),
+                Deadline::after(limits.last_output()).plus(limits.deadline),
                 EXIT_FAILED,
             );
         }
@@ -263,6 +263,7 @@ impl State {
         let Rank {
             rank, world_size, ..
         } = *self.policy.rank();
+        let patience = self.policy.limits().last_output();
         match action {
             Action::DivertSteps => return Some(Event::StepsDiverted(STEPS.get().divert())),
             Action::CountKills(counts) => {
@@ -288,7 +289,7 @@ impl State {
             }
             Action::PrintStacks => self
                 .output
-                .print_stacks(self.hook(|member| &member.print_stacks)?),
+                .print_stacks(self.hook(|member| &member.print_stacks)?, patience),
             Action::Examine { with_stacks } => {
                 let results = self.results.0.clone();
                 self.examiner
@@ -304,7 +305,7 @@ impl State {
                     .hook(|member| &member.print_stacks_in_stalls)
                     .filter(|_| ranks.contains(rank))?;
                 self.say(&format!("the stacks of rank {rank}:"));
-                self.output.print_stacks(print_stacks);
+                self.output.print_stacks(print_stacks, patience);
             }
             Action::CancelReadAhead(reason) => {
                 let reason = Error::new(Status::Cancelled, reason);
@@ -364,7 +365,7 @@ impl State {
                     .hook(|member| &member.print_stacks)
                     .filter(|_| is_stuck);
                 self.output
-                    .close(self.hook(|member| &member.flush), print_stacks);
+                    .close(self.hook(|member| &member.flush), print_stacks, patience);
             }
         }
         None
@@ -443,7 +444,7 @@ impl State {
     pub fn say(&self, message: &str) {
         self.output.say(self.scope.as_deref(), message);
         if self.launcher_drops_output {
-            self.output.hand_to_launcher();
+            self.output.hand_to_launcher(self.policy.limits().notice);
         }
     }
 

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from ranks import FAILED, FORKED, INVALID, OK, assert_ends_well, assert_stay_alive
+from ranks import FAILED, FORKED, INVALID, OK, UNHURRIED, assert_ends_well, assert_stay_alive
 from support import wait_until
 
 
@@ -51,7 +51,7 @@ def test_a_clean_that_fails_is_a_failure_with_no_abort(alone):
 
 
 def test_a_second_clean_that_hangs_does_not_hide_the_firsts_error(alone):
-    rank = alone(HOOK_clean="fail", HOOK_second="hang", UNHANG_DEADLINE="0.2")
+    rank = alone(HOOK_clean="fail", HOOK_second="hang", UNHANG_DEADLINE=1)
     rank.send("finish")
     assert (rank.wait(), rank.hooks) == (1, ["clean", "clean"])
     assert "clean failed: the hook broke" in rank.errors
@@ -70,20 +70,20 @@ def test_a_save_that_fails_does_not_hide_the_error(alone):
         ({"HOOK_abort": "hang"}, ["fail boom"]),
         ({}, ["fail boom", "free", "block"]),
         ({}, ["hang-at-exit", "fail boom", "exit 1"]),
-        ({}, ["lock", "fail boom", "block"]),
+        ({"UNHANG_LAST_WORDS": 1}, ["lock", "fail boom", "block"]),
         ({"HOOK_save": "hang", "UNHANG_PROTECT": "0.2"}, ["fail boom"]),
     ],
     ids=["in abort", "in a handler", "in atexit", "with stdio locked", "in on_failure"],
 )
 def test_the_deadline_ends_a_hang(alone, env, script):
-    rank = alone(UNHANG_DEADLINE="0.2", **env)
+    rank = alone(UNHANG_DEADLINE="0.2", **UNHURRIED | env)
     rank.send(*script)
     assert rank.wait() == 1
     assert "boom" in rank.errors
 
 
 def test_the_deadline_flushes_and_prints_stacks(alone):
-    rank = alone(UNHANG_DEADLINE="200 ms")
+    rank = alone(UNHANG_DEADLINE="200 ms", **UNHURRIED)
     rank.send("print buffered", "fail boom", "block")
     assert rank.wait() == 1
     assert ("buffered", 0) in rank.heard
@@ -108,21 +108,21 @@ def test_no_write_can_delay_the_deadline(cluster, tmp_path):
 
 
 def test_under_hydra_an_abort_waits_a_while_for_the_cause_to_be_read(cluster):
-    rank = cluster.start(stderr=subprocess.PIPE, PMI_RANK=0, PMI_SIZE=1)
+    rank = cluster.start(stderr=subprocess.PIPE, PMI_RANK=0, PMI_SIZE=1, UNHANG_NOTICE="0.6")
     with rank.process.stderr as unread:
         rank.do("enter")
         start = time.monotonic()
         rank.send("fail boom")
         rank.expect("abort")
-        assert time.monotonic() - start >= 0.25
+        assert time.monotonic() - start >= 0.6
         assert b"boom" in unread.read(4096)
 
 
 @pytest.mark.parametrize("recovery", [["disarm"], ["free", "enter"]])
 def test_recovering_ends_the_deadline(alone, recovery):
-    rank = alone(UNHANG_DEADLINE="0.5")
+    rank = alone(UNHANG_DEADLINE=1)
     rank.send("fail boom", *recovery)
-    assert_stay_alive([rank], 1)
+    assert_stay_alive([rank], 1.5)
     assert rank.do("step") == OK
     rank.send("exit 0")
     assert rank.wait() == 0
@@ -145,9 +145,9 @@ def test_a_stuck_clean_is_reported_and_then_ended(alone):
 
 
 def test_nothing_after_a_clean_has_a_deadline(alone):
-    rank = alone(UNHANG_FINISH_TIMEOUT="0.1", UNHANG_DEADLINE="0.1", UNHANG_GRACE=0)
+    rank = alone(UNHANG_FINISH_TIMEOUT=1, UNHANG_DEADLINE="0.1", UNHANG_GRACE=0)
     assert rank.do("finish") == OK
-    assert_stay_alive([rank], 0.6)
+    assert_stay_alive([rank], 1.5)
 
 
 def test_nested_guards_run_each_hook_once(alone):
@@ -160,7 +160,7 @@ def test_nested_guards_run_each_hook_once(alone):
 
 
 def test_an_outer_guard_goes_on_after_an_inner_retry(alone):
-    rank = alone(UNHANG_DEADLINE="0.5")
+    rank = alone(UNHANG_DEADLINE=1)
     rank.send("enter 1", "fail first", "free", "enter 1", "finish", "free", "fail second", "block")
     assert (rank.wait(), rank.hooks) == (1, ["abort", "clean", "abort"])
     assert "second" in rank.errors
@@ -232,7 +232,7 @@ def test_a_handler_may_exit_when_sigterm_is_let_go(alone):
 
 
 def test_a_failing_exit_is_known_before_a_later_handler_can_hang(alone):
-    rank = alone(UNHANG_DEADLINE="0.2")
+    rank = alone(UNHANG_DEADLINE=1)
     rank.send("hang-at-exit", "exit 3")
     assert (rank.wait(), rank.hooks) == (3, ["abort"])
     assert "the program called exit(3)" in rank.errors

@@ -16,6 +16,7 @@ from ranks import (
     EXIT_STALLED,
     FAILED,
     OK,
+    UNHURRIED,
     all_do,
     assert_all_follow,
     assert_ends_well,
@@ -23,6 +24,7 @@ from ranks import (
     enter,
     statuses,
     tell,
+    wait_for_hold,
     without,
 )  # fmt: skip
 from support import ROOT, wait_until
@@ -38,7 +40,7 @@ def wait_for_notice(ranks):
 @pytest.mark.parametrize("survivors_do", ["block", "train -1 1000"])
 @pytest.mark.parametrize("steps", [0, 7])
 def test_an_error_reaches_every_rank(cluster, survivors_do, steps):
-    ranks = cluster.job(4, **QUICK)
+    ranks = cluster.job(4, **QUICK, **UNHURRIED)
     tell(without(ranks, 2), survivors_do)
     ranks[2].send(f"train {steps}", "fail out of memory", "exit 1")
     cause = f"rank 2 on {HOST} failed at step {steps}: out of memory"
@@ -71,7 +73,8 @@ def test_a_forked_child_does_not_keep_a_dead_rank_alive(cluster):
 
 @pytest.mark.parametrize("attempt", range(5))
 def test_two_at_once_give_one_cause(cluster, attempt):
-    ranks = cluster.job(7, UNHANG_FAN_OUT=2, **QUICK)
+    each = lambda rank: {"UNHANG_GRACE": 30} if rank in (3, 6) else QUICK
+    ranks = cluster.job(7, each, UNHANG_FAN_OUT=2, **UNHURRIED)
     ranks[3].send("fail left", "exit 1")
     ranks[6].send("fail right", "exit 1")
     assert sorted(statuses(ranks)) == [EXIT_FAILED] + [EXIT_FOLLOWED] * 6
@@ -127,13 +130,13 @@ def test_finishing_after_anothers_failure_aborts(cluster):
 
 
 def test_a_cancelled_wait_carries_the_cause_and_counts_as_noticing(cluster):
-    ranks = cluster.job(2, UNHANG_GRACE="0.5")
+    ranks = cluster.job(2, UNHANG_GRACE=1)
     ranks[1].send("consume")
     ranks[1].expect("consuming")
     ranks[0].send("fail boom")
     assert ranks[1].expect("consume") == CANCELLED
     assert f"the wait said: rank 0 on {HOST} failed at step 0: boom" in ranks[1].errors
-    assert_stay_alive([ranks[1]], 1)
+    assert_stay_alive([ranks[1]], 1.5)
 
 
 def test_a_stopped_rank_delays_the_others_only_briefly(cluster):
@@ -151,6 +154,7 @@ def test_a_section_holds_every_ranks_exit_across_the_tree(cluster, fault):
         7, UNHANG_FAN_OUT=2, UNHANG_GRACE=0, UNHANG_DEADLINE="0.3", UNHANG_PROTECT="0.1"
     )
     ranks[6].do("protect 60000")
+    wait_for_hold(ranks)
     ranks[0].send(fault, "exit 1")
     wait_for_notice(ranks[1:])
     ranks[3].signal(signal.SIGTERM)
@@ -158,6 +162,18 @@ def test_a_section_holds_every_ranks_exit_across_the_tree(cluster, fault):
     assert ranks[6].do("step") == OK
     ranks[6].send("unprotect")
     assert 0 not in statuses(ranks)
+
+
+def test_a_holder_that_answers_late_still_holds_the_exit(cluster):
+    holder, failed = cluster.job(2, UNHANG_GRACE=0, UNHANG_DEADLINE="0.1", **UNHURRIED)
+    holder.do("protect")
+    wait_for_hold([failed])
+    holder.stop()
+    failed.send("fail boom", "exit 1")
+    assert_stay_alive([failed], 0.6)
+    holder.signal(signal.SIGCONT)
+    holder.send("unprotect")
+    assert statuses([holder, failed]) == [EXIT_FOLLOWED, EXIT_FAILED]
 
 
 @pytest.mark.parametrize(
@@ -248,7 +264,7 @@ def test_uneven_input_names_the_rank_and_the_counts(cluster, proof):
 
 
 def test_stall_timeout_ends_every_rank(cluster):
-    ranks = cluster.job(4, UNHANG_STALL_TIMEOUT="0.5", **QUICK)
+    ranks = cluster.job(4, UNHANG_STALL_TIMEOUT=2, **QUICK)
     tell(ranks, "train 3", "block")
     assert statuses(ranks) == [EXIT_STALLED] * 4
     assert all(f"(stall_timeout): ranks 0-3 on {HOST}: step 3" in rank.errors for rank in ranks)
