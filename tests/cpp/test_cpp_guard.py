@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from native_support import run_case
+from ranks import UNHURRIED
 
 FAILURE_PATH = ["on_failure", "abort"]
 SHARD = "ShardError: corrupt shard"
@@ -45,7 +46,7 @@ def test_success_runs_clean_once(name):
     ],
 )
 def test_failure_is_reported_and_never_cleans(name, status, hooks, report):
-    result = run_case("cpp", name)
+    result = run_case("cpp", name, **UNHURRIED)
     assert (result.returncode, result.stdout.splitlines()) == (status, hooks), result.stderr
     reports = [line for line in result.stderr.splitlines() if line.startswith("unhang: rank 0 on")]
     assert len(reports) == 1, result.stderr

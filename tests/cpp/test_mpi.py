@@ -36,7 +36,7 @@ def job_program(mpi):
 
 
 def launch(mpi, *arguments, **env):
-    result = find_mpi(mpi).run(job_program(mpi), *arguments, **env)
+    result = find_mpi(mpi).run(job_program(mpi), *arguments, UNHANG_NOTICE=30, **env)
     print(result.stdout, result.stderr)
     assert "wrong-" not in result.stdout
     return result

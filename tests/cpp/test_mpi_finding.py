@@ -20,6 +20,11 @@ def at(mark):
     return f"mpi_finding.cpp:{line_of(SOURCE, f'// the {mark}')} in "
 
 
+def is_proven_with_lines(finding):
+    sites = [side["site"] or "" for side in finding["sides"]]
+    return finding["proven"] and all(site.startswith("mpi_finding.cpp:") for site in sites)
+
+
 class Trainer:
     def __init__(self, pid, orders):
         self.pid, self.orders, self.ask = pid, orders, Asker(prefix() / "bin" / "unhang")
@@ -75,7 +80,7 @@ def test_a_slow_rank_is_named_with_its_line_and_then_a_mismatch(tmp_path):
             assert line in slow["summary"]
 
         job.order("mismatch")
-        found = job.until(lambda it: it["proven"] and all(side["site"] for side in it["sides"]))
+        found = job.until(is_proven_with_lines)
         assert (found["kind"], found["ranks"], found["doubts"]) == ("mismatch", [2], [])
         odd, rest = found["sides"]
         assert (odd["ranks"], odd["operation"]) == ([2], "barrier")
@@ -96,7 +101,7 @@ def test_the_end_of_a_chain_is_named_and_then_a_cycle(tmp_path):
         job.until(lambda it: it["kind"] == "healthy")
 
         job.order("cycle")
-        found = job.until(lambda it: it["proven"] and all(side["site"] for side in it["sides"]))
+        found = job.until(is_proven_with_lines)
         assert (found["kind"], found["ranks"]) == ("deadlock", [0, 1, 2, 3])
         for side in found["sides"]:
             mark = "wrong order" if side["ranks"] in ([0], [3]) else "right order"

@@ -33,9 +33,8 @@ def test_the_lines_of_a_lock_and_of_a_busy_loop_are_named(name, tmp_path):
         assert (own["world_size"], own["program"], own["unanswered"]) == (4, "stuck", [])
         answer = ask.until(launcher.pid, lambda it: ranks_in(it, "take_twice", lock) == [1])
         assert ranks_in(answer, "regex") == []
-        text = ask.text(launcher.pid)
+        text = ask.text_with(launcher.pid, f"mpi_stuck.cpp:{lock} take_twice > std::mutex::lock")
         print(text)
-        assert f"mpi_stuck.cpp:{lock} take_twice > std::mutex::lock" in text
         assert "--native shows" in text
 
         barrier = line_of(SOURCE, "// the barrier")

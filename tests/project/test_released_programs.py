@@ -42,6 +42,12 @@ def build_library():
     shutil.copy(Path(target, "debug/libreleased.so"), RELEASE / "lib/libunhang.so.0")
 
 
+def lengthen_deadlines():
+    """These cases must get somewhere before a deadline, and run beside others on two cores."""
+    cases = SOURCES / "cpp/guard.cpp"
+    cases.write_text(re.sub(r"\b([358])00ms\b", r"4 * \g<0>", cases.read_text()))
+
+
 def build_programs(mpi):
     # As the release's tests do, the C++ cases are compiled as one file, which is faster.
     includes = (f'#include "{path}"\n' for path in sorted(SOURCES.glob("cpp/*.cpp")))
@@ -71,6 +77,7 @@ def libraries():
         RELEASE.mkdir(parents=True)
         run_ok(["git", "archive", "-o", RELEASE / "source.tar", COMMIT], cwd=ROOT)
         run_ok(["tar", "xf", "source.tar"], cwd=RELEASE)
+        lengthen_deadlines()
         build_programs(find_mpi(MPI).compiler)
     found = {"old": RELEASE / "lib", "new": prefix() / "lib"}
     for folder in found.values():
@@ -119,7 +126,8 @@ def launch(libraries, ages, scenario):
     """Four ranks, each on the library of its own age."""
     choose = 'shift "$OMPI_COMM_WORLD_RANK"; LD_LIBRARY_PATH=$1 exec "$0" "$SCENARIO"'
     folders = [libraries[age] for age in ages.split()]
-    result = find_mpi(MPI).run("sh", "-c", choose, RELEASE / "job", *folders, SCENARIO=scenario)
+    env = {"SCENARIO": scenario, "UNHANG_NOTICE": 30}
+    result = find_mpi(MPI).run("sh", "-c", choose, RELEASE / "job", *folders, **env)
     print(result.stdout, result.stderr)
     assert "wrong-" not in result.stdout
     return result

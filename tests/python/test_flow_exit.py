@@ -117,13 +117,15 @@ def test_jobs_are_finished_before_atexit_handlers_clean_up(tmp_path):
 
 def test_endless_submitters_do_not_hold_the_exit():
     run_script("""
-        import threading, time, unhang
+        import contextlib, threading, time, unhang
         pool = unhang.Pool(2)
         def poll():
             time.sleep(0.001)
             pool.submit(poll)
         def feed():
-            while True: pool.submit(time.sleep, 0.001).result()
+            # Python aborts if a daemon is printing its traceback just as the interpreter ends.
+            with contextlib.suppress(unhang.Closed, unhang.Cancelled):
+                while True: pool.submit(time.sleep, 0.001).result()
         poll()
         threading.Thread(target=feed, daemon=True).start()
     """)
@@ -184,7 +186,7 @@ def test_a_thread_that_outlives_main_keeps_its_slow_map():
 
 def test_an_endless_map_that_submits_jobs_does_not_hold_the_exit():
     run_script("""
-        import itertools, threading, time, unhang
+        import contextlib, itertools, threading, time, unhang
         decode, saver, is_behind = unhang.Pool(1), unhang.Pool(1), threading.Event()
         room = threading.Semaphore(20)
         def apply(item):
@@ -192,7 +194,8 @@ def test_an_endless_map_that_submits_jobs_does_not_hold_the_exit():
             saver.submit(lambda: time.sleep(0.005) or room.release())
             if item == 20: is_behind.set()
         def consume():
-            for _ in decode.map(apply, itertools.count()): pass
+            with contextlib.suppress(unhang.Closed, unhang.Cancelled):
+                for _ in decode.map(apply, itertools.count()): pass
         threading.Thread(target=consume, daemon=True).start()
         is_behind.wait()
     """)

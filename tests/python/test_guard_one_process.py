@@ -13,7 +13,8 @@ import pytest
 
 import unhang
 from python_job import STALLED, run_alone
-from support import FREE_THREADED, clean_env
+from ranks import UNHURRIED
+from support import FREE_THREADED, clean_env, wait_until
 
 HOOKS = """
     import unhang
@@ -108,11 +109,11 @@ def test_the_deadline_outlasts_the_script_and_prints_stacks(tmp_path, stuck, sho
             def __del__(self, stuck_here=stuck_here, sleep=time.sleep):
                 stuck_here(sleep, 600)
         {stuck}
-        with unhang.guard(deadline=0.4):
+        with unhang.guard(deadline=1.5):
             print("buffered")
             raise ValueError("first")
     """
-    ended = run_alone(tmp_path, source)
+    ended = run_alone(tmp_path, source, UNHANG_LAST_WORDS=2)
     assert (ended.status, ended.out) == (1, "buffered\n")
     shown = "Python stacks" if FREE_THREADED and " " in shown else shown
     assert re.search(rf"ValueError: first.*{shown}.*in stuck_here", ended.err, re.S)
@@ -135,9 +136,10 @@ def test_a_clean_that_fails_at_exit_sets_the_status_and_loses_no_output(tmp_path
 def test_a_stall_report_reads_stacks_without_the_gil(tmp_path):
     source = """
         import ctypes, unhang
-        with unhang.guard(stall_report=0.1) as guard:
+        with unhang.guard(stall_report=0.5) as guard:
+            system = ctypes.PyDLL(None).system
             guard.step()
-            ctypes.PyDLL(None).system(b"until grep -q module 0.err; do sleep 0.05; done")
+            system(b"until grep -q module 0.err; do sleep 0.05; done")
     """
     ended = run_alone(tmp_path, source)
     assert ended.status == 0
@@ -150,15 +152,15 @@ def test_stall_timeout_shows_the_label_and_the_stack(tmp_path):
     source = """
         import unhang
         def load():
+            unhang.step()
             threading.Event().wait()
         with unhang.guard(stall_timeout=0.3, deadline=0.3, grace=0.1):
-            unhang.step()
             with unhang.label("load batch"):
                 with unhang.label("inner"):
                     pass
                 load()
     """
-    ended = run_alone(tmp_path, source)
+    ended = run_alone(tmp_path, source, **UNHURRIED)
     assert ended.status == STALLED
     assert '"load batch"' in ended.err
     assert re.search(r"train.py:\d+ load\b", ended.err)
@@ -173,42 +175,38 @@ def test_disarm_and_a_new_guard_end_the_deadline_and_let_go_of_the_error(tmp_pat
             global held
             activations = Activations()
             held = weakref.ref(activations)
-            with unhang.guard(deadline=0.3):
+            with unhang.guard(deadline=1):
                 if fails:
                     raise MemoryError
-                time.sleep(0.5)
+                time.sleep(1.4)
         for fails in (True, False):
             try:
                 attempt(fails)
             except MemoryError:
                 pass
             assert held() is None
-        guard = unhang.guard(deadline=0.3)
+        guard = unhang.guard(deadline=1)
         guard.fail(ValueError("caught"))
         guard.disarm()
-        time.sleep(0.5)
+        time.sleep(1.4)
         print(unhang.step(), unhang.current_guard(), unhang.census())
     """
     assert run_alone(tmp_path, source)[:2] == (0, "True None []\n")
 
 
-def test_a_prompt_is_not_killed():
-    typed = (
-        "import time, unhang\n"
-        "with unhang.guard(deadline=0.05): raise ValueError('typo')\n\n"
-        "time.sleep(0.5); print('alive')\n"
-    )
-    ended = subprocess.run(
-        [sys.executable, "-qi"],
-        input=typed,
-        capture_output=True,
-        text=True,
-        env=clean_env(),
-        timeout=60,
-    )
-    assert (ended.returncode, ended.stdout) == (0, "alive\n")
-    assert ended.stderr.count(TRACEBACK) == 1
-    assert "Python stacks" in ended.stderr
+def test_a_prompt_is_not_killed(tmp_path):
+    log = tmp_path / "log"
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": clean_env()}
+    with (
+        log.open("w") as errors,
+        subprocess.Popen([sys.executable, "-qi"], stderr=errors, bufsize=0, **options) as prompt,
+    ):
+        prompt.stdin.write(b"import time, unhang\n")
+        prompt.stdin.write(b"with unhang.guard(deadline=0.05): raise ValueError('typo')\n\n")
+        wait_until(lambda: "Python stacks" in log.read_text(), "the report")
+        said, _ = prompt.communicate(b"time.sleep(0.5); print('alive')\n", timeout=60)
+    assert (prompt.returncode, said) == (0, b"alive\n")
+    assert log.read_text().count(TRACEBACK) == 1
 
 
 def test_an_argument_beats_a_variable_which_beats_the_default(tmp_path):

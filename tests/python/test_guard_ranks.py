@@ -53,7 +53,7 @@ def test_every_way_of_waiting_ends_with_the_cause(start):
                     pickle.dump(error, file)
                 raise
     """
-    with start(source) as job:
+    with start(source, UNHANG_LAST_WORDS=1) as job:
         ended = job.wait()
     assert [rank.status for rank in ended] == [FOLLOWED, FOLLOWED, 1, FOLLOWED]
     assert [rank.out for rank in ended] == [f"buffered {rank}\n" for rank in range(4)]

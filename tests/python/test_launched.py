@@ -211,10 +211,10 @@ def test_a_worker_outlives_the_failure_of_its_function(tmp_path):
         try:
             worker(0)
         except ZeroDivisionError:
-            time.sleep(1)
+            time.sleep(1.5)
         print(worker(2, function=1), worker.__doc__, unhang.current_guard())
     """
-    ended = run_alone(tmp_path, source, UNHANG_DEADLINE=0.5)
+    ended = run_alone(tmp_path, source, UNHANG_DEADLINE=1)
     assert ended[:2] == (0, "0.5 Divides. None\n")
     assert ended.err.count("Traceback") == 1
 

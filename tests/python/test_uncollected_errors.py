@@ -6,6 +6,7 @@ import sys
 import pytest
 from flow_support import run_script
 
+from ranks import UNHURRIED
 from support import run
 
 PRELUDE = """
@@ -128,7 +129,7 @@ try:
 finally:
     threading.Event().wait()
 """
-    assert "OSError: disk full" in run_script(PRELUDE + script, status=1).stderr
+    assert "OSError: disk full" in run_script(PRELUDE + script, status=1, env=UNHURRIED).stderr
 
 
 FORK = """
@@ -168,11 +169,12 @@ def test_it_is_printed_once_when_no_exit_handler_runs(is_run, ending, status, tm
 def test_a_worker_that_first_runs_as_python_shuts_down_is_no_failure():
     """Its thread inherits the lowest priority, on a core that the main thread keeps busy."""
     script = """
-import ctypes, os, threading, unhang
+import ctypes, os, threading
+from unhang import Pool
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 def make():
     os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(unhang.Pool(32)))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(Pool(32)))
 maker = threading.Thread(target=make)
 maker.start()
 maker.join()

@@ -42,6 +42,13 @@ class Asker:
                 return answer
             assert time.monotonic() < end, self.text(pid, "--full", *arguments)
 
+    def text_with(self, pid, pattern, *arguments, patience=40):
+        """The first text that has `pattern`, as a rank leaves out what it cannot read in time."""
+        end = time.monotonic() + patience
+        while not re.search(pattern, text := self.text(pid, *arguments)):
+            assert time.monotonic() < end, text
+        return text
+
 
 def ranks_in(answer, function, line=None):
     """The ranks that have a thread in this function."""

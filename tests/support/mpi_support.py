@@ -2,6 +2,7 @@
 
 import functools
 import re
+import secrets
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -38,7 +39,18 @@ class Mpi:
         return path.with_name(path.name.replace("mpicxx", wrapper))
 
     def command(self, *words, ranks=4):
-        flags = ["--oversubscribe", "--bind-to", "none"] if self.name == "openmpi" else []
+        flags = []
+        if self.name == "openmpi":
+            # A launcher that ends removes the usual folder, even under one that is starting.
+            folder = f"{tempfile.gettempdir()}/ompi.{secrets.token_hex(4)}"
+            flags = [
+                "--oversubscribe",
+                "--bind-to",
+                "none",
+                "--mca",
+                "orte_top_session_dir",
+                folder,
+            ]
         return [self.launcher, *flags, "-n", str(ranks), *words]
 
     def run(self, *words, ranks=4, **env):

@@ -42,9 +42,12 @@ class Ended(NamedTuple):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that a server may bind, and that the system gives to nobody for the next minute or so."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()):
+            # The side that closes first lingers in TIME_WAIT, which keeps its port.
+            server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 class Job:
@@ -75,7 +78,6 @@ class Job:
             )
             words = [*map(str, command or [sys.executable]), self.script.name]
             env = clean_env(**{"UNHANG_INTERFACE": "lo", "GLOO_SOCKET_IFNAME": "lo", **env})
-            env.pop("PYTHONUNBUFFERED", None)
             streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
             self.processes.append(subprocess.Popen(words, cwd=self.folder, env=env, **streams))
         return self

@@ -24,6 +24,8 @@ LAUNCHER_PREFIXES = (
 def clean_env(**extra):
     """This environment, less whatever would make a child think that it is a rank."""
     env = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_PREFIXES)}
+    # Users' output is buffered, whatever this shell says.
+    env.pop("PYTHONUNBUFFERED", None)
     return env | {name: str(value) for name, value in extra.items()}
 
 

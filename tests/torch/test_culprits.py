@@ -175,9 +175,9 @@ def test_a_stuck_rank_at_the_end_of_a_chain_through_three_kinds_of_group(start, 
         dist.all_reduce(tensor, group=data_group)
     """
     with start(tmp_path, 5, source) as job:
-        finding = finding_when(job, lambda finding: "3 more ranks wait" in finding["summary"])
+        words = ["3 more ranks wait", job.line("# stuck")]
+        finding = finding_when(job, lambda finding: all(it in finding["summary"] for it in words))
     assert (finding["kind"], finding["ranks"], finding["proven"]) == ("absent", [3], False)
-    assert job.line("# stuck") in finding["summary"]
 
 
 def test_a_thread_that_has_died_is_shown(start, tmp_path):

@@ -28,7 +28,8 @@ FORK = multiprocessing.get_context("fork")
 def no_worker_is_left():
     others = set(multiprocessing.active_children())
     yield
-    assert set(multiprocessing.active_children()) <= others
+    # A killed worker needs a core to die on, and the loader waits only briefly for that.
+    wait_until(lambda: set(multiprocessing.active_children()) <= others, "the workers to end", 5)
 
 
 def make(dataset, batch_size=None, **options):

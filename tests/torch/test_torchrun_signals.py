@@ -18,7 +18,7 @@ START = """
 
 def signalled(folder, source, number, *options, **env):
     with Job(folder, IMPORTS, START, source) as job:
-        job.start(*torchrun(2, *options, "-m", "unhang", "run"), **HASTY, **env)
+        job.start(*torchrun(2, *options, "-m", "unhang", "run"), **HASTY | env)
         job.wait_for("ready0", "ready1")
         job.processes[0].send_signal(number)
         return job.wait()[0]
@@ -33,11 +33,12 @@ def test_a_rank_that_saves_after_the_signal_outlives_one_that_gives_up(tmp_path,
             wait_for("never")
         except KeyboardInterrupt:
             if RANK == 0:
-                time.sleep(2)
+                time.sleep(2.5)
                 torch.save(torch.ones(3), "saved.pt")
             raise
     """
-    signalled(tmp_path, source, number)
+    # The grace is also the time that a rank has to take its signal.
+    signalled(tmp_path, source, number, UNHANG_GRACE=1)
     assert torch.load(tmp_path / "saved.pt").tolist() == [1, 1, 1]
 
 

@@ -62,7 +62,7 @@ static unhang_status hang_in_clean(void* context) {
 
 static void enter_guard(void) {
   const unhang_guard_options options = {
-      .size = sizeof options, .clean = hang_in_clean, .abort = say_abort, .deadline_ms = 500};
+      .size = sizeof options, .clean = hang_in_clean, .abort = say_abort, .deadline_ms = 1000};
   CHECK_OK(unhang_guard_new(&options, &live_guard));
 }
 

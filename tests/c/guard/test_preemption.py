@@ -45,7 +45,7 @@ def test_the_programs_handler_still_runs_and_is_put_back(cluster):
 
 
 def test_with_no_agreement_no_rank_stops_until_the_next_signal(cluster):
-    ranks = cluster.job(4, UNHANG_AGREE="0.5", **SIGNALS)
+    ranks = cluster.job(4, UNHANG_AGREE="1.5", **SIGNALS)
     ranks[3].stop()
     assert [ranks[1].do(f"raise {signal.SIGTERM:d}"), ranks[1].do("train 3")] == [OK, OK]
     wait_until(lambda: "no rank stops: rank 3 did not answer" in ranks[1].errors, "the reason")

@@ -10,6 +10,7 @@ from ranks import (
     EXIT_FOLLOWED,
     OK,
     SURVIVES_ERRORS,
+    UNHURRIED,
     all_do,
     assert_all_follow,
     assert_ends_well,
@@ -17,6 +18,7 @@ from ranks import (
     enter,
     statuses,
     tell,
+    wait_for_hold,
     wait_for_words,
 )
 from support import wait_until
@@ -169,8 +171,9 @@ def test_a_second_exit_waits_for_the_emergency_save(cluster):
 
 
 def test_a_save_that_needs_only_the_others_threads_outlasts_an_error_but_not_a_loss(cluster):
-    ranks = cluster.job(3, **HAIR_TRIGGER)
+    ranks = cluster.job(3, **HAIR_TRIGGER, **UNHURRIED)
     ranks[0].do(f"protect 0 {COLLECTIVE | BACKGROUND | SURVIVES_ERRORS}")
+    wait_for_hold(ranks[1:])
     ranks[1].send("fail boom", "exit 1")
     wait_for_words(ranks, "boom")
     assert_stay_alive(ranks, 0.6)
@@ -179,7 +182,8 @@ def test_a_save_that_needs_only_the_others_threads_outlasts_an_error_but_not_a_l
 
 
 def test_a_stuck_ranks_dump_is_written_before_any_rank_exits(cluster):
-    stuck, failed = cluster.job(2, lambda rank: {} if rank else {"HOOK_dump": 1}, **HAIR_TRIGGER)
+    each = lambda rank: {} if rank else {"HOOK_dump": 1}
+    stuck, failed = cluster.job(2, each, UNHANG_GRACE=0, **UNHURRIED)
     stuck.send("block")
     failed.send("fail boom", "exit 1")
     assert failed.wait() == 1

@@ -14,7 +14,9 @@ from ranks import (
     assert_ends_well,
     assert_stay_alive,
     enter,
+    settle,
     tell,
+    wait_for_hold,
     without,
 )  # fmt: skip
 from support import wait_until
@@ -35,13 +37,13 @@ def test_an_idle_guard_has_two_threads_and_leaves_nothing(cluster):
 
 
 def test_the_clock_on_clean_waits_for_the_last_rank(cluster):
-    limits = {"UNHANG_FINISH_REPORT": "0.6", "UNHANG_FINISH_TIMEOUT": "0.6"}
+    limits = {"UNHANG_FINISH_REPORT": 1, "UNHANG_FINISH_TIMEOUT": 1}
     ranks = cluster.job(
         4, lambda rank: {"HOOK_clean": "wait" if rank else ""}, **limits, **HAIR_TRIGGER
     )
     ranks[0].do("protect")
     tell(ranks[1:], "finish")
-    assert_stay_alive(ranks, 1.2)
+    assert_stay_alive(ranks, 1.6)
     tell(ranks[1:], "go on", "exit 0")
     assert_ends_well(ranks[:1])
     assert [(rank.wait(), rank.errors) for rank in ranks[1:]] == [(0, "")] * 3
@@ -111,7 +113,7 @@ def test_a_rank_that_never_joins_is_never_lost(cluster):
 
 
 def test_a_stall_is_reported_once_with_the_odd_rank_first(cluster):
-    ranks = cluster.job(6, UNHANG_FAN_OUT=2, UNHANG_STALL_REPORT="0.5", **HAIR_TRIGGER)
+    ranks = cluster.job(6, UNHANG_FAN_OUT=2, UNHANG_STALL_REPORT=1, **HAIR_TRIGGER)
     tell(without(ranks, 4), "train 9")
     ranks[4].send("train 8", "label load batch")
     wait_until(lambda: "stacks" in ranks[4].errors, "the odd rank's stacks")
@@ -137,10 +139,10 @@ def test_a_stall_is_reported_when_the_root_is_stopped(cluster):
 
 
 @pytest.mark.parametrize(
-    "work", [["train 150 10000"], ["protect 0", "sleep 1500000", "train 1", "unprotect"]]
+    "work", [["train 250 10000"], ["protect 0", "sleep 2500000", "train 1", "unprotect"]]
 )
 def test_one_busy_rank_is_no_stall(cluster, work):
-    ranks = cluster.job(4, UNHANG_STALL_TIMEOUT="0.5", UNHANG_GRACE=0)
+    ranks = cluster.job(4, UNHANG_STALL_TIMEOUT=1, UNHANG_GRACE=0)
     tell(ranks, "train 1")
     ranks[3].send(*work, "steps")
     ranks[3].expect("steps")
@@ -157,7 +159,8 @@ def test_a_section_holds_sigterm_on_every_rank(cluster):
     ranks = cluster.job(4, UNHANG_FAN_OUT=2)
     ranks[3].send(*["protect", "unprotect"] * 40, "protect", "steps")
     ranks[3].expect("steps")
-    wait_until(lambda: all(rank.catches(signal.SIGTERM) for rank in ranks), "the hold")
+    settle(ranks)
+    wait_for_hold(ranks)
     ranks[2].send("sleep 100000", f"raise {signal.SIGTERM:d}")
     ranks[2].expect("raise")
     assert_stay_alive(ranks, 0.3)
@@ -205,12 +208,12 @@ def test_a_collective_that_is_only_queued_is_not_missing(cluster):
 
 
 def test_a_guard_that_another_thread_enters_during_clean_is_a_job_of_its_own(cluster):
-    (rank,) = cluster.job(1, HOOK_clean="wait", UNHANG_FINISH_TIMEOUT="0.5", **HAIR_TRIGGER)
+    (rank,) = cluster.job(1, HOOK_clean="wait", UNHANG_FINISH_TIMEOUT=1, **HAIR_TRIGGER)
     rank.send("finish", "thread enter 1")
     assert rank.expect("enter") == OK
     rank.send("go on")
     assert rank.expect("finish") == OK
-    assert_stay_alive([rank], 1)
+    assert_stay_alive([rank], 1.5)
     assert rank.do("train 3") == OK
     rank.send("finish", "go on", "exit 0")
     assert (rank.wait(), rank.hooks, rank.errors) == (0, ["clean", "clean"], "")

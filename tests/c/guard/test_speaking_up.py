@@ -5,6 +5,7 @@ import json
 from ranks import (
     EXIT_STALLED,
     OK,
+    UNHURRIED,
     all_do,
     assert_ends_well,
     assert_stay_alive,
@@ -56,14 +57,16 @@ def test_an_absent_rank_is_named_with_its_line_and_so_is_its_return(cluster):
 
 
 def test_the_finding_replaces_an_engines_timeout(cluster):
-    ranks = cluster.job(3, UNHANG_STALL_REPORT="0.5", **QUICK)
+    ranks = cluster.job(3, UNHANG_STALL_REPORT="0.5", **QUICK, **UNHURRIED)
     all_do(ranks[:2], ALL_REDUCE)
     wait_for_words(ranks[:1], "for rank 2")
     ranks[1].send("fail NCCL timeout", "exit 1")
     assert statuses(ranks) == [EXIT_STALLED] * 3
     for rank in ranks:
-        assert "stops: ranks 0-1 wait in all_reduce 1 for rank 2" in rank.errors
-        assert "the engine then gave up on rank 1: NCCL timeout" in rank.errors
+        # If the finding comes late, it is printed as a correction.
+        last = [line for line in rank.errors.splitlines() if " stops" in line][-1]
+        assert ": ranks 0-1 wait in all_reduce 1 for rank 2" in last
+        assert "the engine then gave up on rank 1: NCCL timeout" in last
 
 
 def test_and_it_leads_the_stall_timeout(cluster):

@@ -79,7 +79,12 @@ def test_the_odd_rank_comes_first_in_each_form_and_names_stay_text(cluster, ask,
     places = [(it["ranks"], it["step"], it["label"]) for it in answer["progress"]]
     assert sorted(places) == [([0, 1, 2, 3, 5], 9, ""), ([4], 8, label)]
 
-    text = ask.text(pid(ranks[0]), "--svg", tmp_path / "job.svg")
+    text = ask.text_with(
+        pid(ranks[0]),
+        r"(?s) > block > pause.*\nranks 0-3, 5 .*read_line",
+        "--svg",
+        tmp_path / "job.svg",
+    )
     job, verdict, _, odd, *rest = text.splitlines()
     assert job.startswith(f"rank, 6 ranks on {HOST}, step 9: ")
     assert verdict.endswith("look first at rank 4")
@@ -87,7 +92,7 @@ def test_the_odd_rank_comes_first_in_each_form_and_names_stay_text(cluster, ask,
     assert "in read() of a pipe" in rest[-1] and "libc" not in text
     escaped = r'step 8, in "<script>&"\u{1b}[2J\u{202e}é"'
     assert escaped in text
-    assert "libc.so" in ask.text(pid(ranks[0]), "--full")
+    ask.text_with(pid(ranks[0]), "libc.so", "--full")
     assert not {"\x1b", "\u202e"} & set(text + ask.text(pid(ranks[0]), "--json"))
     picture = ElementTree.parse(tmp_path / "job.svg").getroot()
     tags = {element.tag.partition("}")[2] for element in picture.iter()}

@@ -134,7 +134,7 @@ SCENARIO(throw_in_clean) {
 
 SCENARIO(hang_while_unwinding) {
   auto options = telling_hooks();
-  options.deadline = 300ms;
+  options.deadline = 1s;
   return unhang::run(options, [](unhang::Guard&) {
     const Hanger hanger;
     throw ShardError(0);
@@ -165,24 +165,24 @@ SCENARIO(step_after_failing) {
 
 SCENARIO(unwind_through_the_guard_and_retry) {
   auto options = telling_hooks();
-  options.deadline = 500ms;
+  options.deadline = 1s;
   thrown_by<ShardError>([&] {
     const unhang::Guard guard(options);
     throw ShardError(0);
   });
   const unhang::Guard second_try(options);
-  std::this_thread::sleep_for(800ms);
+  std::this_thread::sleep_for(1500ms);
   return 0;
 }
 
 SCENARIO(fail_and_disarm) {
   auto options = telling_hooks();
-  options.deadline = 500ms;
+  options.deadline = 1s;
   unhang::Guard guard(options);
   guard.fail("bad batch");
   CHECK(guard.cause()->is_local);
   guard.disarm();
-  std::this_thread::sleep_for(800ms);
+  std::this_thread::sleep_for(1500ms);
   return 0;
 }
 
