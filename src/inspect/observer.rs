@@ -196,7 +196,10 @@ impl<'a> Observer<'a> {
     /// A thread that polls is awake now and then, and for long if it has to wait for a core. So those
     /// that have no frames at all get a moment to fall asleep, all in one wait.
     fn unwind_pollers(&mut self) {
-        let (work, turn) = (self.work, Deadline::after(TURN).min(self.work.deadline));
+        let work = self.work;
+        // Half is left for their names.
+        let time_left = work.deadline.remaining();
+        let turn = Deadline::after(time_left.map_or(TURN, |left| TURN.min(left / 2)));
         let has_no_frames = |&index: &usize| {
             let seen = &work.findings().threads[index];
             seen.calls.is_empty() && seen.task.state != State::Exited
