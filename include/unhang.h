@@ -1211,7 +1211,8 @@ typedef struct unhang_guard_options {
    */
   unhang_hook_fn on_failure;
   /**
-   * Prints every thread's stack, on a library thread. If `exiting`, the process ends in 0.2 s.
+   * Prints every thread's stack, on a library thread. If `exiting`, the process ends in 0.2 s
+   * by default.
    */
   void (*print_stacks)(int32_t exiting, void *context);
   /**

@@ -104,7 +104,8 @@ pub struct unhang_guard_options {
     pub abort: unhang_hook_fn,
     /// Runs first after a failure, on that thread, as a protected section.
     pub on_failure: unhang_hook_fn,
-    /// Prints every thread's stack, on a library thread. If `exiting`, the process ends in 0.2 s.
+    /// Prints every thread's stack, on a library thread. If `exiting`, the process ends in 0.2 s
+    /// by default.
     pub print_stacks: Option<unsafe extern "C" fn(exiting: i32, context: *mut c_void)>,
     /// Flushes output other than C's stdio, on a library thread, before the guard ends the process.
     pub flush: unhang_context_fn,

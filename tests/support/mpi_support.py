@@ -1,8 +1,8 @@
 """Finds each MPI that is installed, and launches jobs under it."""
 
+import atexit
 import functools
 import re
-import secrets
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -27,6 +27,14 @@ ENV = {
 }
 
 
+@functools.cache
+def session_folders():
+    """A launcher that is killed leaves its own behind."""
+    folder = tempfile.mkdtemp(prefix="ompi.")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
 @dataclass(frozen=True)
 class Mpi:
     name: str
@@ -42,7 +50,7 @@ class Mpi:
         flags = []
         if self.name == "openmpi":
             # A launcher that ends removes the usual folder, even under one that is starting.
-            folder = f"{tempfile.gettempdir()}/ompi.{secrets.token_hex(4)}"
+            folder = tempfile.mkdtemp(dir=session_folders())
             flags = [
                 "--oversubscribe",
                 "--bind-to",

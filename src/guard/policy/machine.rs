@@ -9,6 +9,8 @@ use crate::guard::config::Limits;
 
 /// How long the cause stays open for a rank that has not answered.
 const HEARING_WAIT: Duration = Duration::from_millis(300);
+/// The longest that a rank which has not answered holds the exit.
+pub const HOLDERS_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Input {
@@ -92,6 +94,7 @@ struct Failing {
     explanation_wait: Duration,
     spared_until: Deadline,
     was_spared: bool,
+    has_save_to_make: bool,
     saves_for_trainer: bool,
 }
 
@@ -254,7 +257,7 @@ impl Machine {
                 .map(|span| Deadline::At(*since).plus(span))
                 .to_vec(),
             Phase::Failing(failing) => {
-                let waits = [failing.explanation_wait, HEARING_WAIT]
+                let waits = [failing.explanation_wait, HEARING_WAIT, HOLDERS_WAIT]
                     .map(|span| Deadline::At(failing.since).plus(span));
                 let ends = [
                     failing.notice_end(limits),
@@ -307,6 +310,7 @@ impl Failing {
             explanation_wait: Duration::ZERO,
             spared_until: Deadline::Now,
             was_spared: false,
+            has_save_to_make: false,
             saves_for_trainer: false,
         }
     }
@@ -338,6 +342,7 @@ impl Failing {
         self.elsewhere.update(self.since, view.held_elsewhere, now);
 
         self.explanation_wait = view.explanation_wait;
+        self.has_save_to_make = view.has_save_to_make;
         self.spared_until = view.spared_until.unwrap_or(Deadline::Now);
 
         let age = now - self.since;
@@ -418,11 +423,17 @@ impl Failing {
     /// When a trainer that has not noticed is ended. A held abort gets its head start again, as a
     /// launcher that sees an exit first kills the other ranks, and gives that as the job's status.
     fn grace_end(&self, limits: &Limits) -> Deadline {
-        let after_holds = self.elsewhere.end.plus(limits.grace.min(limits.deadline));
-        match limits.abort_ends_job {
-            true => self.chance_end(limits).max(after_holds),
-            false => self.chance_end(limits),
+        let chance_end = self.chance_end(limits);
+        if !limits.abort_ends_job {
+            return chance_end;
         }
+        let own_hold = if self.has_save_to_make {
+            chance_end
+        } else {
+            self.here.end
+        };
+        let holds_end = own_hold.max(self.elsewhere.end);
+        chance_end.max(holds_end.plus(limits.grace.min(limits.deadline)))
     }
 
     fn deadline(&self, limits: &Limits) -> Deadline {

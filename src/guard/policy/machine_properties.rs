@@ -164,3 +164,23 @@ fn a_failed_job_always_ends_with_no_help_but_the_clock() {
         }
     }
 }
+
+#[test]
+fn a_stuck_rank_outlasts_its_own_hold_on_an_abort() {
+    let (mut machine, mut limits, mut now) =
+        (Machine::default(), Limits::default(), Instant::now());
+    limits.abort_ends_job = true;
+    let view = View {
+        has_cause: true,
+        all_heard: true,
+        all_told: true,
+        has_save_to_make: true,
+        ..View::default()
+    };
+    let mut let_go = None;
+    while !(machine.on(Input::Tick, &view, &limits, now)).contains(&Output::GraceOver) {
+        let_go = let_go.or(machine.hold(&view, &limits, now).is_none().then_some(now));
+        now += Duration::from_millis(100);
+    }
+    assert_eq!(let_go.map(|at| now - at), Some(limits.grace));
+}

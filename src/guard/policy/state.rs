@@ -8,7 +8,7 @@ use super::announcer::{self, Announcer};
 use super::context::Context;
 use super::deaths::Deaths;
 use super::losses::{self, Carry};
-use super::machine::{Input, Machine, Output, View};
+use super::machine::{HOLDERS_WAIT, Input, Machine, Output, View};
 use super::messages::{Action, Controls, Event, Readings};
 use super::monitoring::Monitoring;
 use super::orphans;
@@ -549,7 +549,8 @@ impl Parts {
             return replica.joined().clone();
         }
         let since = self.machine.failing_since().unwrap_or(context.readings.now);
-        match context.has_passed(Deadline::At(since).plus(context.limits.notice)) {
+        match context.has_passed(Deadline::At(since).plus(context.limits.notice.min(HOLDERS_WAIT)))
+        {
             true => replica.heard().clone(),
             false => {
                 RankSet::from_iter([replica.heard(), &replica.joined().without(replica.gone())])

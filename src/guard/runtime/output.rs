@@ -11,6 +11,7 @@ use crate::os::{output, process};
 use crate::{Deadline, file, text};
 
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
+const READ_PATIENCE: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Output {
@@ -49,8 +50,8 @@ impl Output {
     }
 
     /// Counts what was said as unwritten until the launcher has read it.
-    pub fn hand_to_launcher(&self, patience: Duration) {
-        let (deadline, printer) = (Deadline::after(patience), self.printer.clone());
+    pub fn hand_to_launcher(&self) {
+        let (deadline, printer) = (Deadline::after(READ_PATIENCE), self.printer.clone());
         self.printer.push(move || {
             // No event tells of an empty pipe. Later words must not wait, as the end may be near.
             while output::has_unread(output::STDERR)

@@ -158,7 +158,7 @@ impl Runtime {
     pub fn withdraw_card(&self) {
         let patience = self.read().policy().limits().last_output();
         let executor = self.lock().withdraw();
-        executor.drain(Deadline::after(patience));
+        executor.drain(Deadline::after(patience.min(TASK_PATIENCE)));
     }
 
     /// Ends its threads and sockets. Gives what is left to do, which may run the user's code.

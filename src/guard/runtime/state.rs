@@ -444,7 +444,7 @@ impl State {
     pub fn say(&self, message: &str) {
         self.output.say(self.scope.as_deref(), message);
         if self.launcher_drops_output {
-            self.output.hand_to_launcher(self.policy.limits().notice);
+            self.output.hand_to_launcher();
         }
     }
 

@@ -108,13 +108,13 @@ def test_no_write_can_delay_the_deadline(cluster, tmp_path):
 
 
 def test_under_hydra_an_abort_waits_a_while_for_the_cause_to_be_read(cluster):
-    rank = cluster.start(stderr=subprocess.PIPE, PMI_RANK=0, PMI_SIZE=1, UNHANG_NOTICE="0.6")
+    rank = cluster.start(stderr=subprocess.PIPE, PMI_RANK=0, PMI_SIZE=1)
     with rank.process.stderr as unread:
         rank.do("enter")
         start = time.monotonic()
         rank.send("fail boom")
         rank.expect("abort")
-        assert time.monotonic() - start >= 0.6
+        assert time.monotonic() - start >= 0.25
         assert b"boom" in unread.read(4096)
 
 

@@ -170,7 +170,7 @@ def test_a_holder_that_answers_late_still_holds_the_exit(cluster):
     wait_for_hold([failed])
     holder.stop()
     failed.send("fail boom", "exit 1")
-    assert_stay_alive([failed], 0.6)
+    assert_stay_alive([failed], 0.5)
     holder.signal(signal.SIGCONT)
     holder.send("unprotect")
     assert statuses([holder, failed]) == [EXIT_FOLLOWED, EXIT_FAILED]
