@@ -18,11 +18,13 @@ SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' 
 SIDE_BY_SIDE := --no-print-directory --jobs=3 --output-sync=target
 
 # These tests start PyTorch or the stand-in CUDA driver, and never cargo.
-WITH_TORCH := tests/torch tests/python/cuda tests/cpp/test_cuda_feed.py tests/project/test_samples.py
+FEED_AND_SAMPLES := tests/python/cuda tests/cpp/test_cuda_feed.py tests/project/test_samples.py
+WITH_TORCH := tests/torch $(FEED_AND_SAMPLES)
 WITHOUT_TORCH := -m 'not tooling' $(addprefix --ignore=,$(WITH_TORCH))
 
 .PHONY: test check lint lint-sources format header demo demo-hang demo-torch bench soak fuzz dist gpu interfaces clean
-.PHONY: test-quick test-native test-torch test-python test-rust test-models wheel packages environment tools
+.PHONY: test-quick test-native test-guard test-torch test-samples test-python test-rust test-models
+.PHONY: wheel packages environment tools
 .PHONY: test-other-pythons test-frameworks test-slurm test-aarch64 test-tooling
 
 # More parts at a time than two cores can run, the longest first, as many tests wait.
@@ -30,7 +32,7 @@ test:
 	@echo "Each part prints when it ends. The whole takes about a quarter of an hour on two cores."
 	@$(MAKE) $(SIDE_BY_SIDE) wheel packages test-rust build/tools/bin/cbindgen environment tools
 	@$(MAKE) $(SIDE_BY_SIDE) $(addprefix --assume-old=,wheel packages environment tools) \
-	  test-native test-torch test-python lint test-models
+	  test-torch test-native test-guard test-python test-samples lint test-models
 
 # The quick tests of each layer, with no torch, no MPI and no wheel.
 QUICK := tests/c/guard/test_one_rank_fails.py tests/c/guard/test_one_process.py \
@@ -110,10 +112,17 @@ tools: wheel
 	-scripts/setup.sh iproute gfortran
 
 test-torch: environment tools
-	$(MAIN)/python $(PYTEST) $(WITH_TORCH)
+	$(MAIN)/python $(PYTEST) tests/torch
 
+test-samples: environment tools
+	$(MAIN)/python $(PYTEST) $(FEED_AND_SAMPLES)
+
+# These share what they build under build/native, so they cannot run side by side.
 test-native: environment tools
-	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/c tests/cpp tests/mpi tests/project
+	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) --ignore=tests/c/guard tests/c tests/cpp tests/mpi tests/project
+
+test-guard: environment tools
+	$(MAIN)/python $(PYTEST) tests/c/guard
 
 test-python: environment tools
 	$(MAIN)/python $(PYTEST) $(WITHOUT_TORCH) tests/python
