@@ -32,7 +32,7 @@ test:
 	@echo "Each part prints when it ends. The whole takes about a quarter of an hour on two cores."
 	@$(MAKE) $(SIDE_BY_SIDE) wheel packages test-rust build/tools/bin/cbindgen environment tools
 	@$(MAKE) $(SIDE_BY_SIDE) $(addprefix --assume-old=,wheel packages environment tools) \
-	  test-torch test-native test-guard test-python test-samples lint test-models
+	  test-torch test-native test-guard test-models test-python test-samples lint
 
 # The quick tests of each layer, with no torch, no MPI and no wheel.
 QUICK := tests/c/guard/test_one_rank_fails.py tests/c/guard/test_one_process.py \
