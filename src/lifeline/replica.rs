@@ -276,9 +276,13 @@ impl Replica {
         !self.departures.is_empty()
     }
 
-    /// Whether every rank that joined, and is still there, is among `ranks`.
+    /// Those that have joined, and are still there.
+    pub fn present(&self) -> RankSet {
+        self.joined.without(&self.gone)
+    }
+
     pub fn all_present_are_in(&self, ranks: &RankSet) -> bool {
-        self.joined.without(&self.gone).without(ranks).is_empty()
+        self.present().without(ranks).is_empty()
     }
 
     /// Says that `rank` holds the exit for up to `limit_ms` from the failure, or no longer does.
@@ -450,9 +454,7 @@ impl Replicas {
     /// The ranks that are in any of these guards, as far as is known.
     pub fn present(&self) -> RankSet {
         let all = self.others.values().chain([&self.own]);
-        let present: Vec<_> = all
-            .map(|replica| replica.joined.without(&replica.gone))
-            .collect();
+        let present: Vec<_> = all.map(Replica::present).collect();
         present.iter().collect()
     }
 

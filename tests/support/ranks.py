@@ -111,6 +111,11 @@ class Rank:
         return self.log.read_text(errors="replace")
 
     @property
+    def last_cause(self):
+        """The line that says why it stops, or the last correction of that."""
+        return [line for line in self.errors.splitlines() if " stops" in line][-1]
+
+    @property
     def hooks(self):
         return [word for word, _ in self.heard if word in ("clean", "abort", "save")]
 

@@ -181,7 +181,7 @@ impl Announcer {
         let is_news =
             std::mem::replace(&mut self.is_on_every_rank, is_on_every_rank) != is_on_every_rank;
         // A rank that is dying may have no time to write.
-        let mut survivors = replica.joined().without(replica.gone());
+        let mut survivors = replica.present();
         if replica.obituary().is_some_and(|it| it.worker.is_none()) {
             survivors = survivors.without(&RankSet::of(cause.rank));
         }

@@ -154,7 +154,7 @@ impl Surveys {
 
     /// Closes the survey if all have answered or its time is up.
     pub fn conclude(&mut self, replica: &Replica, limits: &Limits, now: Instant) -> Option<Survey> {
-        let expected = replica.joined().without(replica.gone()).len() as usize;
+        let expected = replica.present().len() as usize;
         let (_, answers) = self.open.take_if(|(opened, answers)| {
             answers.len() >= expected || now - *opened >= patience(limits)
         })?;

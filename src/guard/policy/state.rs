@@ -552,9 +552,7 @@ impl Parts {
         match context.has_passed(Deadline::At(since).plus(context.limits.notice.min(HOLDERS_WAIT)))
         {
             true => replica.heard().clone(),
-            false => {
-                RankSet::from_iter([replica.heard(), &replica.joined().without(replica.gone())])
-            }
+            false => RankSet::from_iter([replica.heard(), &replica.present()]),
         }
     }
 

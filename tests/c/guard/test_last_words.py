@@ -164,7 +164,7 @@ def test_a_rank_that_the_launcher_ends_is_not_blamed(mortals, victim):
     statuses(ranks)
     assert "was ended by SIGTERM from its launcher" in ranks[victim].errors
     for rank in without(ranks, 1):
-        assert SILENT in [line for line in rank.errors.splitlines() if " stops" in line][-1]
+        assert SILENT in rank.last_cause
     assert mortals.report["rank"] == 1
 
 

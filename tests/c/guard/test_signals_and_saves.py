@@ -141,11 +141,11 @@ def test_ctrl_c_gets_through_otherwise(cluster, script):
 def test_a_short_section_after_a_long_one_holds_sigterm_only_for_its_own_limit(cluster):
     saver, peer = cluster.job(2)
     saver.do("protect")
-    wait_until(lambda: peer.catches(TERM), "the long hold")
+    wait_for_hold([peer])
     saver.do("unprotect")
     wait_until(lambda: not peer.catches(TERM), "its end")
     saver.do("protect 300")
-    wait_until(lambda: peer.catches(TERM), "the short hold")
+    wait_for_hold([peer])
     peer.signal(TERM)
     assert peer.wait() == -TERM
 

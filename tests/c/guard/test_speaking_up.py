@@ -64,9 +64,8 @@ def test_the_finding_replaces_an_engines_timeout(cluster):
     assert statuses(ranks) == [EXIT_STALLED] * 3
     for rank in ranks:
         # If the finding comes late, it is printed as a correction.
-        last = [line for line in rank.errors.splitlines() if " stops" in line][-1]
-        assert ": ranks 0-1 wait in all_reduce 1 for rank 2" in last
-        assert "the engine then gave up on rank 1: NCCL timeout" in last
+        assert ": ranks 0-1 wait in all_reduce 1 for rank 2" in rank.last_cause
+        assert "the engine then gave up on rank 1: NCCL timeout" in rank.last_cause
 
 
 def test_and_it_leads_the_stall_timeout(cluster):
